@@ -1,0 +1,19 @@
+"""The base of every stored or transmitted value, and the limits on input."""
+
+from pydantic import BaseModel, ConfigDict
+
+MIB = 1024 * 1024
+MAX_AGENT_FILE_BYTES = MIB
+MAX_MESSAGE_BYTES = 16 * MIB
+MAX_OUTPUT_BYTES = 64 * MIB
+MAX_CALLS_PER_REPLY = 128
+MAX_JSON_DEPTH = 128
+
+
+class Value(BaseModel):
+    """An immutable value. Defaults are left out when it is stored, so a default is part of the stored format."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True, ser_json_bytes="base64", val_json_bytes="base64")
+
+    def dump(self) -> bytes:
+        return self.__pydantic_serializer__.to_json(self, exclude_defaults=True)

@@ -1,0 +1,138 @@
+"""What is said in a conversation: messages, each a list of parts."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from outlast.core.base import Value
+from outlast.core.text import clean
+
+CleanStr = Annotated[str, BeforeValidator(lambda value: clean(value) if isinstance(value, str) else value)]
+
+
+class Native(Value):
+    """What one wire protocol needs sent back unchanged, such as a signature. Other protocols ignore it."""
+
+    protocol: str
+    data: dict[str, Any]
+
+
+class _Part(Value):
+    """A part's `type` is always stored, though callers never have to give it."""
+
+    def __init__(self, **fields: Any) -> None:
+        super().__init__(**{"type": _TYPES[type(self)], **fields})
+
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]  # Loading stored parts skips this method.
+
+
+class Text(_Part):
+    type: Literal["text"] = Field(init=False)
+    text: CleanStr
+    native: Native | None = None
+
+
+class Image(_Part):
+    """In the store, `data` is empty and `blob` names the bytes. A model is always given `data`."""
+
+    type: Literal["image"] = Field(init=False)
+    media_type: CleanStr
+    data: bytes = Field(default=b"", repr=False)
+    blob: str | None = None
+
+
+class File(_Part):
+    """A document or other binary, kept like an `Image`."""
+
+    type: Literal["file"] = Field(init=False)
+    name: CleanStr
+    media_type: CleanStr = "application/octet-stream"
+    data: bytes = Field(default=b"", repr=False)
+    blob: str | None = None
+
+
+class Reasoning(_Part):
+    type: Literal["reasoning"] = Field(init=False)
+    text: CleanStr = ""
+    native: Native | None = None
+
+
+class ToolCall(_Part):
+    """A model leaves `id` empty. The run gives each call one, made of letters, digits and `-`."""
+
+    type: Literal["tool_call"] = Field(init=False)
+    name: CleanStr
+    arguments: CleanStr = "{}"
+    """JSON as the model wrote it, which may be invalid."""
+    id: str = ""
+    native: Native | None = None
+
+
+Content = Annotated[Text | Image | File, Field(discriminator="type")]
+
+
+class ToolResult(_Part):
+    type: Literal["tool_result"] = Field(init=False)
+    call: str
+    content: tuple[Content, ...]
+    is_error: bool = False
+
+
+Part = Annotated[Text | Image | File | Reasoning | ToolCall | ToolResult, Field(discriminator="type")]
+
+_TYPES: dict[type, str] = {
+    Text: "text",
+    Image: "image",
+    File: "file",
+    Reasoning: "reasoning",
+    ToolCall: "tool_call",
+    ToolResult: "tool_result",
+}
+
+
+class Message(Value):
+    """`user` holds content; `assistant` text, reasoning and calls; `tool` exactly one result."""
+
+    role: Literal["user", "assistant", "tool"]
+    parts: tuple[Part, ...]
+
+    @property
+    def text(self) -> str:
+        return text_of(self.parts)
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+
+def text_of(parts: tuple[Part, ...]) -> str:
+    """The plain text among `parts`, that of tool results included."""
+    return "".join(
+        part.text if isinstance(part, Text) else text_of(part.content)
+        for part in parts
+        if isinstance(part, Text | ToolResult)
+    )
+
+
+class Usage(Value):
+    """`input_tokens` includes those read from and written to the provider's cache."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(**{name: count + getattr(other, name) for name, count in self})
+
+
+class Reply(Value):
+    """A model's reply, read to its end. `length` means that it was cut off at the output limit."""
+
+    parts: tuple[Annotated[Text | Reasoning | ToolCall, Field(discriminator="type")], ...]
+    usage: Usage = Usage()
+    finish: Literal["stop", "length", "refusal"] = "stop"
+
+
+FailureKind = Literal["transient", "rate_limit", "overflow", "fatal"]
+"""Why a model call failed. The first two are retried; `overflow` means that the input does not fit the window."""

@@ -1,0 +1,25 @@
+"""Errors meant for people: each says what happened and what to do, and is shown with no traceback."""
+
+
+class OutlastError(Exception):
+    """Something outside the caller's input went wrong, such as a server that cannot be reached."""
+
+
+class UsageError(OutlastError):
+    """The input is wrong: an agent file, a run id, a command that does not fit the run's state."""
+
+
+class UnknownRunError(UsageError):
+    """The store holds no run with this id."""
+
+
+class StoreError(OutlastError):
+    """The store could not be read or written. Trying again may help."""
+
+
+class DamagedError(OutlastError):
+    """A stored value is missing, fails its checksum, or has a format newer than this code."""
+
+
+class TurnError(OutlastError):
+    """A turn ended with no answer: it failed, or was interrupted or cancelled."""

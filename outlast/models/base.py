@@ -1,0 +1,51 @@
+"""The protocol that every model follows, a user's own too."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from outlast.core.content import FailureKind, Message, Reply
+from outlast.core.spec import ToolSpec
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    """Every call in `messages` is followed by its result. A message is the same object from request to request."""
+
+    prompt: str
+    messages: Sequence[Message]
+    tools: Sequence[ToolSpec] = ()
+    run_id: str = ""
+    context: Mapping[str, Any] = field(default_factory=dict)
+    """The caller's context, for choosing credentials. It is never shown to the model."""
+
+
+@dataclass(frozen=True)
+class Delta:
+    """A piece of a reply as it arrives. It counts as progress, and is kept if the call is cut off."""
+
+    text: str
+    kind: Literal["text", "reasoning", "arguments"] = "text"
+    index: int = 0
+    """For `arguments`: which tool call of the reply."""
+    tool: str = ""
+    """For `arguments`: the tool's name, once known."""
+
+
+class ModelError(Exception):
+    """A model call failed. The run decides whether to try again; a model never retries by itself."""
+
+    def __init__(self, message: str, kind: FailureKind = "fatal", retry_after_s: float | None = None) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.retry_after_s = retry_after_s
+
+
+@runtime_checkable
+class Model(Protocol):
+    @property
+    def name(self) -> str:
+        """Shown in logs, such as `openai:gpt-5`."""
+
+    def stream(self, request: ModelRequest) -> AsyncIterator[Delta | Reply]:
+        """Yield any number of deltas and then the whole reply, or raise `ModelError`."""

@@ -16,6 +16,8 @@ class ModelRequest:
     messages: Sequence[Message]
     tools: Sequence[ToolSpec] = ()
     run_id: str = ""
+    replies: int = 0
+    """How many whole replies the run has had, which is a script's place."""
     context: Mapping[str, Any] = field(default_factory=dict)
     """The caller's context, for choosing credentials. It is never shown to the model."""
 

@@ -1,0 +1,22 @@
+"""Where local state lives: the server's database and the store."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+from outlast.errors import OutlastError
+
+
+def home() -> Path:
+    """`OUTLAST_HOME`, or the platform's data folder, as an absolute path. It is created private to the user."""
+    setting = os.environ.get("OUTLAST_HOME", "").strip()
+    path = Path(os.path.realpath(os.path.expanduser(setting) if setting else platformdirs.user_data_dir("outlast")))
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise OutlastError(
+            f"Cannot keep Outlast's state in {path}: {reason}. Set OUTLAST_HOME to a folder that you can write to."
+        ) from None
+    return path

@@ -1,0 +1,213 @@
+"""OpenAI's Chat Completions protocol, as OpenAI and the many servers that imitate it speak it."""
+
+from collections.abc import Collection
+from typing import Any
+
+from outlast.core.content import Message, Reasoning, ToolCall, ToolResult, Usage
+from outlast.models.attachments import IMAGES, PDF, Attachment
+from outlast.models.base import ModelRequest
+from outlast.models.events import Event
+from outlast.models.failures import BrokenReplyError
+from outlast.models.reader import Draft, Kind, Reader, count, json_text, label, obj, objs, string
+from outlast.models.wire import EMPTY, Content, Encoded, Wire, dumps, tool_arguments, tool_name, tool_schema
+
+_FAILED = {"error", "abort", "aborted", "cancelled", "network_error", "insufficient_system_resource"}
+
+
+class ChatReader(Reader):
+    def __init__(self, protocol: str, model: str, tools: Collection[str]) -> None:
+        super().__init__(protocol, model, tools)
+        self._by_index: dict[str, Draft] = {}
+
+    def read(self, event: Event) -> None:
+        if usage := obj(event.get("usage")):
+            self._read_usage(usage)
+        for choice in objs(event.get("choices")):
+            if count(choice.get("index")) != 0:
+                continue
+            if isinstance(choice.get("delta"), dict):
+                self._read_message(choice["delta"], streamed=True)
+            elif isinstance(choice.get("message"), dict):
+                if not self.drafts:  # Otherwise it repeats what was streamed.
+                    self._read_message(choice["message"], streamed=False)
+                self.whole |= event.get("object") == "chat.completion"
+            self._read_finish(string(choice.get("finish_reason")).lower())
+
+    def _read_usage(self, usage: dict[str, Any]) -> None:
+        details = obj(usage.get("prompt_tokens_details"))
+        self.usage = Usage(
+            input_tokens=count(usage.get("prompt_tokens")) or self.usage.input_tokens,
+            output_tokens=count(usage.get("completion_tokens")) or self.usage.output_tokens,
+            cache_read_tokens=count(details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens")),
+            cache_write_tokens=count(details.get("cache_write_tokens")),
+        )
+
+    def _read_finish(self, reason: str) -> None:
+        if reason in _FAILED:
+            raise BrokenReplyError(f"was ended early by the server ({reason})")
+        if reason in ("length", "max_tokens", "model_length"):
+            self.finish = "length"
+        elif reason == "content_filter":
+            self.finish = "refusal"
+        self.whole |= reason not in ("", "null", "none")
+
+    def _read_message(self, message: dict[str, Any], *, streamed: bool) -> None:
+        field = "reasoning_content" if message.get("reasoning_content") else "reasoning"
+        if reasoning := string(message.get(field)):
+            draft = self._extend("reasoning", reasoning)
+            draft.native = {**(draft.native or {}), "field": field}
+        for detail in objs(message.get("reasoning_details")):
+            self._read_detail(detail)
+        content = message.get("content")
+        if text := string(content) or "".join(string(part.get("text")) for part in objs(content)):
+            self._extend("text", text)
+        if refusal := string(message.get("refusal")):
+            self._extend("text", refusal)
+            self.finish = "refusal"
+        for call in objs(message.get("tool_calls") or message.get("function_call")):
+            self._read_call(call, streamed=streamed)
+
+    def _extend(self, kind: Kind, text: str) -> Draft:
+        draft = self.last(kind) or self.start(kind)
+        self.add(draft, text)
+        self.whole &= not text.strip()  # A reason given before more text was not the end.
+        return draft
+
+    def _read_detail(self, detail: dict[str, Any]) -> None:
+        """OpenRouter's form of signed reasoning, which comes in pieces and goes back whole."""
+        draft = self._extend("reasoning", "")
+        draft.native = draft.native or {}
+        details = draft.native.setdefault("details", [])
+        same = details and all(details[-1].get(key) == detail.get(key) for key in ("type", "index"))
+        if not same or "data" in detail:
+            details.append(detail)
+            return
+        for key, value in detail.items():
+            if value:
+                details[-1][key] = string(details[-1].get(key)) + string(value) if key in ("text", "summary") else value
+
+    def _read_call(self, piece: dict[str, Any], *, streamed: bool) -> None:
+        function = obj(piece.get("function")) or piece
+        index, id = label(piece.get("index")), label(piece.get("id"))
+        name, arguments = string(function.get("name")), json_text(function.get("arguments"))
+        draft = self._open_call(index, id, name) if streamed else None
+        if draft is not None and arguments.lstrip().startswith("{") and draft.is_whole_json():
+            if arguments == draft.text and name in ("", draft.name) and id in ("", draft.id) and (index or id):
+                return  # The whole call once more, which must not run twice.
+            if name or draft.closed or id not in ("", draft.id):
+                name, draft = name or draft.name, None
+            elif draft.text == "{}":
+                draft.pieces.clear()  # It only held the place.
+        elif draft is not None and self._is_another_call(draft, id, name, arguments):
+            draft = None
+        if draft is None:
+            draft = self.start("arguments", name, id)
+        elif name and name != draft.name:
+            draft.name = name if name.startswith(draft.name) else draft.name + name
+        elif name and not arguments and draft.is_whole_json():
+            draft.closed = True  # A repeated name, or the head of a second call. Only more arguments can tell.
+        draft.id = draft.id or id
+        if index:
+            self._by_index[index] = draft
+        if extra := obj(piece.get("extra_content")):
+            draft.native = {"extra_content": extra}  # Gemini's signature.
+        self.add(draft, arguments)
+        self.whole &= not arguments
+
+    def _open_call(self, index: str, id: str, name: str) -> Draft | None:
+        """The call that a piece most likely belongs to."""
+        same_id = next((draft for draft in reversed(self.drafts) if id and draft.id == id), None)
+        if index in self._by_index:
+            return same_id if same_id and self._by_index[index].id != id and not name else self._by_index[index]
+        last = same_id or self.last("arguments")
+        if index and (name or (last is not None and (last.is_whole_json() or (id and not same_id)))):
+            return None
+        return last
+
+    def _is_another_call(self, draft: Draft, id: str, name: str, arguments: str) -> bool:
+        if not (name and draft.name):
+            return False
+        new_id = bool(id and draft.id and id != draft.id)
+        if name == draft.name:
+            # Some servers make up an id for every piece, so a new one counts only where a call could begin.
+            return new_id and not arguments and (not draft.pieces or draft.is_whole_json())
+        rest_of_name = draft.name not in self.tools or draft.name + name in self.tools
+        return new_id or bool(draft.pieces) or not rest_of_name
+
+
+class ChatWire(Wire):
+    protocol = "chat"
+    reader_type = ChatReader
+
+    def body(self, request: ModelRequest) -> bytes:
+        items = [dumps({"role": "system", "content": request.prompt})] if request.prompt.strip() else []
+        later: list[bytes] = []
+        for encoded in self.conversation(request):
+            if later and encoded.role != "tool":
+                items += later
+                later = []
+            items += encoded.items
+            later += encoded.later
+        tools = [
+            {
+                "type": "function",
+                "function": {"name": tool.name, "description": tool.description, "parameters": tool_schema(tool)},
+            }
+            for tool in request.tools
+        ]
+        params = dict(self.params)
+        if not tools:  # OpenAI refuses these two in a request with no tools.
+            params.pop("tool_choice", None)
+            params.pop("parallel_tool_calls", None)
+        defaults = {"stream_options": {"include_usage": True}, "tools": tools}
+        return self.join(defaults, params, "messages", items + later)
+
+    def encode(self, message: Message, content: Content) -> Encoded:
+        if message.role == "user":
+            return Encoded("user", [_user(content.of(message.parts))])
+        if message.role == "assistant":
+            return Encoded("assistant", [dumps(self._assistant(message))])
+        items, later = [], []
+        for result in message.parts:
+            if isinstance(result, ToolResult):
+                # A tool message holds only text, so attachments follow in a user message.
+                pieces = content.of_result(result)
+                text = "\n".join(piece if isinstance(piece, str) else "[Attached below.]" for piece in pieces)
+                items.append(dumps({"role": "tool", "tool_call_id": result.call, "content": text}))
+                if attached := [piece for piece in pieces if isinstance(piece, Attachment)]:
+                    later.append(_user([f"[Attached to the result of tool call {result.call}:]", *attached]))
+        return Encoded("tool", items, later)
+
+    def _assistant(self, message: Message) -> dict[str, Any]:
+        text, calls = message.text, message.calls
+        encoded: dict[str, Any] = {"role": "assistant", "content": text if text.strip() else "" if calls else EMPTY}
+        for part in message.parts:
+            if isinstance(part, Reasoning) and (native := self.native(part)):
+                if "details" in native:
+                    encoded["reasoning_details"] = native["details"]
+                elif "field" in native:
+                    encoded[native["field"]] = part.text
+        if calls:
+            encoded["tool_calls"] = [self._call(call) for call in calls]
+        return encoded
+
+    def _call(self, call: ToolCall) -> dict[str, Any]:
+        function = {"name": tool_name(call), "arguments": dumps(tool_arguments(call)).decode()}
+        return {"id": call.id, "type": "function", "function": function, **(self.native(call) or {})}
+
+
+class OllamaWire(ChatWire):
+    carried = IMAGES - {"image/gif"}
+
+
+def _user(pieces: list[str | Attachment]) -> bytes:
+    plain = len(pieces) == 1 and isinstance(pieces[0], str)
+    return dumps({"role": "user", "content": pieces[0] if plain else [_part(piece) for piece in pieces]})
+
+
+def _part(piece: str | Attachment) -> dict[str, Any]:
+    if isinstance(piece, str):
+        return {"type": "text", "text": piece}
+    if piece.media_type == PDF:
+        return {"type": "file", "file": {"filename": piece.name, "file_data": piece.url}}
+    return {"type": "image_url", "image_url": {"url": piece.url}}

@@ -1,0 +1,197 @@
+"""Anthropic's Messages protocol."""
+
+from collections.abc import Collection
+from typing import Any
+
+from outlast.core.base import MIB
+from outlast.core.content import Message, Reasoning, Text, ToolCall, ToolResult, Usage
+from outlast.models.attachments import PDF, Attachment
+from outlast.models.base import ModelRequest
+from outlast.models.events import Event
+from outlast.models.reader import Draft, Kind, Reader, count, json_text, label, obj, objs, string
+from outlast.models.wire import EMPTY, Content, Encoded, Wire, dumps, tool_arguments, tool_name, tool_schema
+
+_MAX_TOKENS = 32_000
+_MIN_ANSWER_TOKENS = 8_000
+_BLOCKS: dict[str, Kind] = {
+    "text": "text",
+    "thinking": "reasoning",
+    "redacted_thinking": "reasoning",
+    "tool_use": "arguments",
+}
+_DELTAS: dict[str, Kind] = {
+    "text": "text",
+    "thinking": "reasoning",
+    "signature": "reasoning",
+    "partial_json": "arguments",
+}
+_THINKING = (b'{"type":"thinking"', b'{"type":"redacted_thinking"')
+_RESULT = b'{"type":"tool_result"'
+
+Turn = tuple[str, list[bytes]]
+
+
+class MessagesReader(Reader):
+    def __init__(self, protocol: str, model: str, tools: Collection[str]) -> None:
+        super().__init__(protocol, model, tools)
+        self._by_index: dict[str, Draft | None] = {}
+        self._given_whole: set[Draft] = set()
+        self._counts: dict[str, int] = {}
+
+    def read(self, event: Event) -> None:
+        match event.get("type"):
+            case "message_start":
+                self._read_usage(obj(event.get("message")))
+            case "content_block_start":
+                self._by_index[label(event.get("index"))] = self._begin(obj(event.get("content_block")))
+            case "content_block_delta":
+                self._read_delta(label(event.get("index")), obj(event.get("delta")))
+            case "message_delta":
+                self._read_usage(event)
+                self._read_stop(string(obj(event.get("delta")).get("stop_reason")))
+            case "message_stop":
+                self.ended = True
+            case "message" | None if "content" in event:
+                for block in objs(event["content"]):
+                    self._begin(block)
+                self._read_usage(event)
+                self._read_stop(string(event.get("stop_reason")))
+                self.whole = self.ended = True
+
+    def _begin(self, block: dict[str, Any]) -> Draft | None:
+        if (kind := _BLOCKS.get(string(block.get("type")))) is None:
+            return None
+        draft = self.start(kind, string(block.get("name")))
+        if block["type"] == "redacted_thinking":
+            draft.native = {"redacted": string(block.get("data"))}
+        elif kind == "reasoning":
+            self.add(draft, string(block.get("thinking")))
+            self._sign(draft, string(block.get("signature")))
+        elif kind == "text":
+            self.add(draft, string(block.get("text")))
+        elif block.get("input"):
+            self.add(draft, json_text(block["input"]))
+            self._given_whole.add(draft)
+        return draft
+
+    def _read_delta(self, index: str, delta: dict[str, Any]) -> None:
+        if index in self._by_index and self._by_index[index] is None:
+            return  # Part of a block of a kind that is not read.
+        for field, kind in _DELTAS.items():
+            if not (text := json_text(delta.get(field))):
+                continue
+            draft = self._by_index.get(index)
+            if draft is None or draft.kind != kind:
+                draft = self.last(kind) or self.start(kind)
+            if draft in self._given_whole:
+                self._given_whole.remove(draft)
+                draft.pieces.clear()
+            if field == "signature":
+                self._sign(draft, text)
+            else:
+                self.add(draft, text)
+
+    def _sign(self, draft: Draft, signature: str) -> None:
+        if signature:
+            draft.native = {"signature": (draft.native or {}).get("signature", "") + signature}
+
+    def _read_stop(self, reason: str) -> None:
+        self.whole |= bool(reason)
+        if reason in ("max_tokens", "model_context_window_exceeded"):
+            self.finish = "length"
+        elif reason == "refusal":
+            self.finish = "refusal"
+
+    def _read_usage(self, holder: dict[str, Any]) -> None:
+        """Counts are running totals, and a later event may leave some out."""
+        self._counts |= {name: count(value) for name, value in obj(holder.get("usage")).items() if count(value)}
+        read = self._counts.get("cache_read_input_tokens", 0)
+        written = self._counts.get("cache_creation_input_tokens", 0)
+        self.usage = Usage(
+            input_tokens=self._counts.get("input_tokens", 0) + read + written,
+            output_tokens=self._counts.get("output_tokens", 0),
+            cache_read_tokens=read,
+            cache_write_tokens=written,
+        )
+
+
+class MessagesWire(Wire):
+    protocol = "messages"
+    reader_type = MessagesReader
+    max_image_bytes = 5 * MIB * 3 // 4  # The limit is on the base64 text.
+
+    def body(self, request: ModelRequest) -> bytes:
+        turns: list[Turn] = []
+        for role, blocks, _ in self.conversation(request):
+            if turns and turns[-1][0] == role:
+                turns[-1][1].extend(blocks)
+            else:
+                turns.append((role, list(blocks)))
+        system: list[dict[str, Any]] = [{"type": "text", "text": request.prompt}] if request.prompt.strip() else []
+        tools: list[dict[str, Any]] = [
+            {"name": tool.name, "description": tool.description, "input_schema": tool_schema(tool)}
+            for tool in request.tools
+        ]
+        params = dict(self.params)
+        if mark := params.pop("cache_control", {"type": "ephemeral"}):
+            for block in (system or tools)[-1:]:
+                block["cache_control"] = mark
+            # The last mark writes the cache. The one before it is where the previous request wrote, which the
+            # server would not look back to after a reply with many calls.
+            for _, marked in turns[-1:] + turns[-3:-2]:
+                marked[-1] = b'%b,"cache_control":%b}' % (marked[-1][:-1], dumps(mark))
+        thinking = obj(params.get("thinking"))
+        if thinking.get("type") == "enabled" and _began_without_thinking(turns):
+            del params["thinking"]
+        if not tools:
+            params.pop("tool_choice", None)
+        max_tokens = max(_MAX_TOKENS, count(thinking.get("budget_tokens")) + _MIN_ANSWER_TOKENS)
+        items = [b'{"role":"%b","content":[%b]}' % (role.encode(), b",".join(blocks)) for role, blocks in turns]
+        return self.join({"max_tokens": max_tokens, "system": system, "tools": tools}, params, "messages", items)
+
+    def encode(self, message: Message, content: Content) -> Encoded:
+        if message.role == "assistant":
+            return Encoded("assistant", [dumps(block) for block in self._assistant(message)])
+        if message.role == "user":
+            return Encoded("user", [dumps(_block(piece)) for piece in content.of(message.parts)])
+        return Encoded("user", [dumps(_result(p, content)) for p in message.parts if isinstance(p, ToolResult)])
+
+    def _assistant(self, message: Message) -> list[dict[str, Any]]:
+        blocks: list[dict[str, Any]] = []
+        for part in message.parts:
+            if isinstance(part, Reasoning) and (native := self.native(part)):
+                if "redacted" in native:
+                    blocks.append({"type": "redacted_thinking", "data": native["redacted"]})
+                else:
+                    blocks.append({"type": "thinking", "thinking": part.text, "signature": native["signature"]})
+            elif isinstance(part, Text) and part.text.strip():
+                blocks.append(_block(part.text))
+            elif isinstance(part, ToolCall):
+                call = {"id": part.id, "name": tool_name(part), "input": tool_arguments(part)}
+                blocks.append({"type": "tool_use", **call})
+        if not blocks or blocks[-1]["type"].endswith("thinking"):  # A message may not end with thinking.
+            blocks.append(_block(EMPTY))
+        return blocks
+
+
+def _began_without_thinking(turns: list[Turn]) -> bool:
+    """With a thinking budget, the server refuses to go on with tool calls that began with none, as another model's."""
+    at = len(turns) - 1
+    while at >= 2 and turns[at][1][0].startswith(_RESULT):
+        at -= 2
+    return at + 1 < len(turns) and not turns[at + 1][1][0].startswith(_THINKING)
+
+
+def _result(result: ToolResult, content: Content) -> dict[str, Any]:
+    blocks = [_block(piece) for piece in content.of(result.content)]
+    failed = {"is_error": True} if result.is_error else {}
+    return {"type": "tool_result", "tool_use_id": result.call, "content": blocks, **failed}
+
+
+def _block(piece: str | Attachment) -> dict[str, Any]:
+    if isinstance(piece, str):
+        return {"type": "text", "text": piece}
+    source = {"type": "base64", "media_type": piece.media_type, "data": piece.base64}
+    if piece.media_type == PDF:
+        return {"type": "document", "source": source, "title": piece.name}
+    return {"type": "image", "source": source}

@@ -1,0 +1,70 @@
+"""From a model's name to a model."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from outlast.core.spec import ModelSpec
+from outlast.errors import UsageError
+from outlast.models.base import Model
+from outlast.models.chat import ChatWire, OllamaWire
+from outlast.models.messages import MessagesWire
+from outlast.models.providers import SCRIPTED, Endpoint, split_name
+from outlast.models.remote import RemoteModel
+from outlast.models.responses import ResponsesWire
+from outlast.models.scripted import ScriptedModel, ScriptFile, echo
+from outlast.models.wire import Wire
+
+_WIRES: dict[str, type[Wire]] = {
+    "openai": ChatWire,
+    "openai-responses": ResponsesWire,
+    "anthropic": MessagesWire,
+    "ollama": OllamaWire,
+}
+_RESERVED_PARAMS = ("model", "messages", "input", "system", "instructions", "tools", "stream")
+
+
+def make_model(spec: ModelSpec, api_key: Callable[[Mapping[str, Any]], str] | None = None) -> Model:
+    """Reads no file and imports no SDK. `api_key` is called with each request's `context`."""
+    provider, model = split_name(spec.name)
+    if provider == SCRIPTED:
+        return ScriptedModel(_script(model), name=f"{SCRIPTED}:{model or 'echo'}")
+    _check_params(spec)
+    return RemoteModel(Endpoint(spec, provider, model), _WIRES[provider](model, spec.params), api_key)
+
+
+def check_model(spec: ModelSpec, *, has_key: bool = False) -> None:
+    """Raise UsageError for what can be found wrong with no network. `has_key` says that a function gives the key."""
+    provider, model = split_name(spec.name)
+    if provider == SCRIPTED:
+        if isinstance(script := _script(model), ScriptFile):
+            script.read()
+        return
+    _check_params(spec)
+    endpoint = Endpoint(spec, provider, model)
+    endpoint.url()
+    if not has_key:
+        endpoint.key()
+
+
+def secret_names(spec: ModelSpec) -> frozenset[str]:
+    """The environment variables that may hold a key of this model's provider."""
+    provider, model = split_name(spec.name)
+    if provider == SCRIPTED:
+        return frozenset()
+    endpoint = Endpoint(spec, provider, model)
+    return frozenset(endpoint.key_envs + endpoint.provider.key_envs)
+
+
+def _script(model: str) -> Callable[..., Any]:
+    return echo if model.lower() in ("", "echo") else ScriptFile(model)
+
+
+def _check_params(spec: ModelSpec) -> None:
+    for name, value in spec.params.items():
+        if name in _RESERVED_PARAMS:
+            raise UsageError(f"{spec.name}: params.{name} is set from the agent and the run. Remove it.")
+        try:
+            json.dumps(value, allow_nan=False)
+        except (TypeError, ValueError):
+            raise UsageError(f"{spec.name}: params.{name} is not a JSON value. Write a date as text.") from None

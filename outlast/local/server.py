@@ -29,6 +29,7 @@ MAX_LOG_BYTES = 1024 * 1024
 
 _HOST = "127.0.0.1"
 _DATABASE = "temporal.db"
+_UNFINISHED = "first-start-unfinished"
 _START_TIMEOUT_S = 60
 _STOP_TIMEOUT_S = 10
 _START_ATTEMPTS = 5
@@ -176,10 +177,12 @@ def _start(folder: Path) -> Server:
         port = _choose_port(last.port if last else None)
         record = _Record(port, _choose_port(last.ui_port if last else None, but=port))
         _write(folder, record)
+        _discard_unfinished_database(folder)
         process = _spawn(program, folder, record)
         try:
             if _became_ready(process, folder, record):
                 _keep_history(program, folder, record)
+                _mark_database_finished(folder)
                 record = replace(record, pid=process.pid)
                 _write(folder, record)
                 # Reap it, should it end while this process still runs.
@@ -196,6 +199,25 @@ def _start(folder: Path) -> Server:
         f"The local Temporal server ({program}) exited with status {process.returncode} as it started. "
         f"{_log_tail(folder)}"
     )
+
+
+def _discard_unfinished_database(folder: Path) -> None:
+    """The server makes its tables only in a new file, so a first start that was cut off would fail all later ones."""
+    if not (folder / _DATABASE).exists():
+        (folder / _UNFINISHED).touch()
+    if (folder / _UNFINISHED).exists():
+        for file in folder.glob(f"{_DATABASE}*"):
+            file.unlink()
+
+
+def _mark_database_finished(folder: Path) -> None:
+    """Durably, before any client has the address: a mark that came back after a power cut would cost the history."""
+    (folder / _UNFINISHED).unlink(missing_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _is_free(port: int) -> bool:

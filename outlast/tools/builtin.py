@@ -1,0 +1,30 @@
+"""The tools that an agent can name without writing any code."""
+
+from outlast.tools import writing
+from outlast.tools.reading import list_dir, read_file
+from outlast.tools.search import search
+from outlast.tools.shell import shell
+from outlast.tools.tool import Hook, Tool
+
+
+def _file_write(function: Hook) -> Tool:
+    return Tool(
+        function,
+        approval="ask",
+        before=writing.before,
+        reconcile=writing.reconcile,
+        preview=writing.preview,
+        builtin=True,
+    )
+
+
+_TOOLS: list[Tool] = [
+    Tool(read_file, effect="read", builtin=True),
+    _file_write(writing.write_file),
+    _file_write(writing.edit_file),
+    Tool(list_dir, effect="read", builtin=True),
+    Tool(search, effect="read", builtin=True),
+    # The command is shown whole: what a person approves must not hide anything.
+    Tool(shell, approval="ask", preview=lambda command: command, builtin=True, times_itself=True),
+]
+BUILTIN: dict[str, Tool] = {each.name: each for each in _TOOLS}

@@ -1,0 +1,134 @@
+"""Text as a model sees it, and putting the model's edit back into the file's own bytes. No I/O.
+
+A model sees no BOM, `\\n` for either line ending, and U+FFFD for each byte that is not UTF-8.
+"""
+
+import codecs
+import difflib
+import re
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import islice
+
+from outlast.core.text import clip
+from outlast.tools.context import ToolError
+
+UNKNOWN = "\ufffd"
+_UNDECODED = re.compile("[\ud800-\udfff\ufffd]")
+_BOMS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+_MAX_SHOWN_LINES = 40
+_MAX_COMPARED_LINES = 5000
+
+
+def encoding_of(data: bytes) -> tuple[bytes, str, str]:
+    """The BOM, the codec, and the error handler with which any content survives decoding and encoding."""
+    bom = next((bom for bom in _BOMS if data.startswith(bom)), b"")
+    codec = _BOMS.get(bom, "utf-8")
+    return bom, codec, "surrogateescape" if codec == "utf-8" else "surrogatepass"
+
+
+def is_binary(data: bytes) -> bool:
+    return encoding_of(data)[1] == "utf-8" and b"\0" in data[:8192]
+
+
+def as_seen(text: str) -> str:
+    return _UNDECODED.sub(UNKNOWN, text.replace("\r\n", "\n"))
+
+
+def decode(data: bytes) -> str:
+    bom, codec, errors = encoding_of(data)
+    try:
+        return data[len(bom) :].decode(codec, errors)
+    except UnicodeDecodeError:
+        raise ToolError("The file starts as UTF-16 text but is not.") from None
+
+
+def numbered(lines: list[str], first: int) -> str:
+    shown = [f"{number}\t{clip(line, 300)}" for number, line in enumerate(lines[:_MAX_SHOWN_LINES], first)]
+    return "\n".join(shown + ["…"] * (len(lines) > _MAX_SHOWN_LINES))
+
+
+def replace(data: bytes, old: str, new: str, *, everywhere: bool) -> tuple[bytes, str]:
+    """The edited file, and a report for the model. Every byte outside the matches is kept."""
+    bom, codec, errors = encoding_of(data)
+    text = decode(data)
+    seen = as_seen(text)
+    if bom and old.startswith("\ufeff"):
+        old, new = old[1:], new.removeprefix("\ufeff")
+    old, new = as_seen(old), as_seen(new)
+    if not old:
+        raise ToolError("old_string is empty. Give the text to replace, or use write_file to write a whole file.")
+    if old == new:
+        raise ToolError("old_string and new_string are the same, so there is nothing to change.")
+    # Matches that overlap make an edit ambiguous too.
+    starts = list(_find(seen, old, len(old)) if everywhere else islice(_find(seen, old, 1), 11))
+    if not starts:
+        raise ToolError(f"old_string is not in the file. {_hint(seen, old, new)}")
+    if len(starts) > 1 and not everywhere:
+        where = ", ".join(str(_line_at(seen, start)) for start in starts[:10]) + ", …" * (len(starts) > 10)
+        raise ToolError(
+            f"old_string is in the file more than once, at lines {where}. "
+            "Add lines around it until it is unique, or set replace_all."
+        )
+
+    crlfs = [found.start() - index for index, found in enumerate(re.finditer("\r\n", text))]
+    pieces: list[str] = []
+    done = 0
+    line_end = -1
+    for start in starts:
+        begin, end = (offset + bisect_left(crlfs, offset) for offset in (start, start + len(old)))
+        if line_end < begin and (line_end := text.find("\n", begin)) < 0:
+            line_end = len(text)
+        # A file may mix its line endings, so new lines end as the one that they join does.
+        ending_at = line_end if line_end < len(text) else text.rfind("\n", 0, begin) if crlfs else -1
+        crlf = ending_at > 0 and text[ending_at - 1] == "\r"
+        pieces += [text[done:begin], _with_bytes_of(text[begin:end], new.replace("\n", "\r\n") if crlf else new)]
+        done = end
+    edited = "".join([*pieces, text[done:]])
+
+    line = _line_at(seen, starts[0])
+    first = max(1, line - 3)
+    around = as_seen(edited).removesuffix("\n").split("\n")[first - 1 : line + new.count("\n") + 3]
+    count = f"{len(starts)} matches. Around the first" if len(starts) > 1 else "1 match. Around it"
+    return bom + edited.encode(codec, errors), f"replaced {count}, the file now reads:\n{numbered(around, first)}"
+
+
+def _find(text: str, wanted: str, step: int) -> Iterator[int]:
+    at = text.find(wanted)
+    while at >= 0:
+        yield at
+        at = text.find(wanted, at + step)
+
+
+def _line_at(text: str, offset: int) -> int:
+    return text.count("\n", 0, offset) + 1
+
+
+def _with_bytes_of(matched: str, new: str) -> str:
+    """Where the model copied a U+FFFD, it means the byte that was there."""
+    originals = _UNDECODED.findall(matched)
+    if UNKNOWN not in new or set(originals) <= {UNKNOWN}:
+        return new
+    if new.count(UNKNOWN) != len(originals):
+        raise ToolError(f"Each {UNKNOWN} stands for a byte that is not UTF-8. Keep all of them or none in one edit.")
+    remaining = iter(originals)
+    return re.sub(UNKNOWN, lambda _: next(remaining), new)
+
+
+def _hint(text: str, old: str, new: str) -> str:
+    lines, wanted = text.split("\n"), old.strip("\n").split("\n")
+    if all(re.match(r"\s*\d+\t", line) for line in wanted):
+        return "Leave out the line numbers that read_file puts before each line."
+    squeezed, target = ("\n" + "\n".join("".join(line.split()) for line in part) + "\n" for part in (lines, wanted))
+    if target.strip() and (at := squeezed.find(target)) >= 0:
+        first = squeezed.count("\n", 0, at)
+        found = numbered(lines[first : first + len(wanted)], first + 1)
+        return f"These lines differ from it only in white space. Copy them exactly:\n{found}"
+    if len(new.strip()) >= 10 and (at := text.find(new)) >= 0:
+        return f"new_string is at line {_line_at(text, at)}, so the edit may have been made already."
+    anchor = max(wanted, key=lambda line: len(line.strip()))
+    candidates = [line.strip()[:120] for line in lines[:_MAX_COMPARED_LINES]]
+    if near := difflib.get_close_matches(anchor.strip()[:120], set(candidates), n=1):
+        first = max(0, candidates.index(near[0]) - wanted.index(anchor))
+        return f"The nearest text is:\n{numbered(lines[first : first + len(wanted)], first + 1)}"
+    return "Read the file again, and copy the text exactly."

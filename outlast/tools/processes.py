@@ -1,0 +1,274 @@
+"""Finding and ending processes, and the two small programs that do so when the worker cannot.
+
+    supervise   runs one shell command and adopts its orphans, so that nothing under the command can slip away
+    guard       waits for the worker to die, then ends every process that carries the worker's mark
+
+This file is run as a script once for each shell command. It therefore imports nothing from Outlast, and on Linux
+only what starts quickly from the standard library.
+
+A process is ours only if it carries our mark in its environment, is one whose id and start time we recorded, or
+descends from such a process. A signal goes out only after the start time is checked again, since ids are reused.
+"""
+
+import os
+import select
+import signal
+import sys
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+
+Process = tuple[int, int]
+"""An id and a start time, which together name one process for good."""
+
+LINUX = sys.platform == "linux"
+_POLL_S = 0.2
+_SEARCH_S = 1.0
+_LINGER_S = 0.2
+_GRACE_S = 0.5
+_KERNEL_THREAD = 0x00200000
+
+if sys.platform == "linux":
+
+    def _pids() -> set[int]:
+        return {int(name) for name in os.listdir("/proc") if name.isdigit()}
+
+    def _read(pid: int, name: str) -> bytes:
+        try:
+            with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+                return file.read()
+        except OSError:
+            return b""
+
+    def _stat(pid: int) -> list[bytes]:
+        return _read(pid, "stat").rpartition(b")")[2].split()
+
+    def _look(pid: int) -> tuple[int, int, bool] | None:
+        """Its parent, its start time, and whether it still runs."""
+        if not (stat := _stat(pid)):
+            return None
+        # A process whose first thread has ended reads as a zombie while the others run.
+        return int(stat[1]), int(stat[19]), stat[0] not in b"ZX" or int(stat[17]) > 1
+
+    def _environment(pid: int) -> bytes:
+        # In the middle of an exec the environment reads as empty, and the address of the code as 0.
+        settled = False
+        for _ in range(100):
+            if found := _read(pid, "environ"):
+                return found
+            stat = _stat(pid)
+            if not stat or stat[0] in b"ZX" or int(stat[6]) & _KERNEL_THREAD or (settled and int(stat[23])):
+                break
+            if not (settled := bool(int(stat[23]))):
+                time.sleep(0.002)
+        return b""
+
+    def _send(process: Process, *, stop: bool) -> None:
+        number = signal.SIGSTOP if stop else signal.SIGKILL
+        try:
+            handle = os.pidfd_open(process[0])
+        except (AttributeError, OSError):  # An old kernel or build, or a sandbox.
+            handle = None
+        with suppress(OSError):
+            if identify(process[0]) == process:
+                os.kill(process[0], number) if handle is None else signal.pidfd_send_signal(handle, number)
+        if handle is not None:
+            os.close(handle)
+
+else:
+    import psutil
+
+    def _pids() -> set[int]:
+        return set(psutil.pids())
+
+    def _look(pid: int) -> tuple[int, int, bool] | None:
+        try:
+            found = psutil.Process(pid)
+            return found.ppid(), int(found.create_time() * 1000), found.status() != psutil.STATUS_ZOMBIE
+        except (psutil.Error, OSError):
+            return None
+
+    def _environment(pid: int) -> bytes:
+        try:
+            return os.fsencode("\0".join(f"{name}={value}" for name, value in psutil.Process(pid).environ().items()))
+        except (psutil.Error, OSError):
+            return b""
+
+    def _send(process: Process, *, stop: bool) -> None:
+        with suppress(psutil.Error, OSError):
+            found = psutil.Process(process[0])
+            if identify(process[0]) == process:
+                found.suspend() if stop else found.kill()
+
+
+def command_line(*arguments: str) -> list[str]:
+    """How to run this file as a program."""
+    return [sys.executable, *(["-I", "-S"] if LINUX else ["-P"]), __file__, *arguments]
+
+
+def identify(pid: int) -> Process | None:
+    seen = _look(pid)
+    return (pid, seen[1]) if seen else None
+
+
+def _runs(process: Process) -> bool:
+    seen = _look(process[0])
+    return seen is not None and seen[1:] == (process[1], True)
+
+
+def _find(mark: str | None, roots: Collection[Process], since: int, deadline: float) -> Iterator[Process]:
+    """Our processes, each before its children."""
+    entry = b"\0" + mark.encode() if mark else None
+    children: dict[int, list[Process]] = {}
+    ours: list[Process] = []
+    listed: set[int] = set()
+    # Listing again catches the child of a process that forked and left while the others were being read.
+    while (fresh := _pids() - listed) and (not listed or time.monotonic() < deadline):
+        listed |= fresh
+        for pid in sorted(fresh):
+            if (seen := _look(pid)) and seen[1] >= since:
+                process = (pid, seen[1])
+                children.setdefault(seen[0], []).append(process)
+                if process in roots or (entry and pid != os.getpid() and entry in b"\0" + _environment(pid)):
+                    ours.append(process)
+    ours.sort(key=lambda process: process[::-1])
+    for pid, started in ours:
+        if pid != os.getpid():
+            yield pid, started
+        # A child that is older than its parent had an earlier parent with the same id.
+        ours += [child for child in children.pop(pid, ()) if child[1] >= started]
+
+
+def end(mark: str | None, roots: Collection[Process] = (), since: int = 0) -> int:
+    """Kill `roots`, each process with an environment entry that starts with `mark`, and all their descendants.
+
+    They are stopped first, until no more are found. A parent that was killed at once would lose its children to
+    init, and with them the proof that they are ours. Processes that started before `since` are not looked at.
+    Returns how many were running.
+    """
+    held: dict[Process, bool] = {}
+    deadline = time.monotonic() + _SEARCH_S
+    try:
+        while True:
+            count = len(held)
+            for process in _find(mark, {*roots, *held}, since, deadline):
+                if process not in held:
+                    held[process] = _runs(process)
+                    _send(process, stop=True)
+            if len(held) == count or time.monotonic() > deadline:
+                break
+    finally:
+        for process in reversed(held):
+            _send(process, stop=False)
+    _wait(lambda: not any(map(_runs, held)), _GRACE_S)
+    return sum(held.values())
+
+
+def _wait(condition: Callable[[], bool], timeout_s: float) -> bool:
+    deadline = time.monotonic() + timeout_s
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.002)
+    return met
+
+
+def _outlive_the_worker() -> None:
+    """A signal meant for the whole service must leave us to clean up. Unlike SIG_IGN, handlers end at an exec."""
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda *_: None)
+
+
+def guard(worker: int, mark: str, since: int) -> None:
+    """Standard input has a line `+ PID START` or `- PID START` for each child that the worker starts or has ended."""
+    _outlive_the_worker()
+    roots: set[Process] = set()
+    rest = b""
+    while True:
+        # A fork of the worker holds the pipe open, so the pipe alone would not tell of the worker's death.
+        if os.name == "posix" and not select.select([0], [], [], _POLL_S)[0]:
+            if os.getppid() != worker:
+                break
+            continue
+        if not (data := os.read(0, 65536)):
+            break
+        *lines, rest = (rest + data).split(b"\n")
+        for sign, pid, started in map(bytes.split, lines):
+            (roots.add if sign == b"+" else roots.discard)((int(pid), int(started)))
+    end(mark, roots, since)
+    # A child that the worker forked in its last moment shows the mark only after its exec.
+    time.sleep(_POLL_S)
+    end(mark, roots, since)
+
+
+def supervise(worker: int, shell: str) -> None:
+    """Run the command that arrives on standard input, ended by a NUL, until it exits or the input is closed.
+
+    Its output goes to standard output. Standard error gets `STATUS LEFT`: how it exited, and how many processes it
+    left running.
+    """
+    _outlive_the_worker()
+    adopts = _adopt_orphans()
+    command = b""
+    while not command.endswith(b"\0"):
+        if not (data := os.read(0, 65536)):
+            return
+        command += data
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    child = os.posix_spawn(
+        shell,
+        (shell, "-c", command[:-1]),
+        os.environ,
+        file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0), (os.POSIX_SPAWN_DUP2, 1, 2)],
+        setpgroup=0,  # So that the command's `kill 0` spares this process.
+        setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores them, and a child would inherit that.
+    )
+    statuses: list[int] = []
+
+    def reap() -> bool:
+        """Whether no child is left."""
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == child:
+                    statuses.append(os.waitstatus_to_exitcode(ended[1]))
+        except ChildProcessError:
+            return True
+        return False
+
+    while not reap() and not statuses:
+        ready = select.select([0, woken], [], [], _POLL_S)[0]
+        if 0 in ready or os.getppid() != worker:
+            # A chance to remove lock files. The group is ours for as long as its leader is not reaped.
+            with suppress(OSError):
+                os.killpg(child, signal.SIGTERM)
+            _wait(reap, _GRACE_S)
+            break
+        if ready:
+            os.read(woken, 4096)
+    left = 0
+    # What the command left may only be passing on the last of its output, as `tee` does in `>(tee log)`.
+    if not (_wait(reap, _LINGER_S) and adopts) and (me := identify(os.getpid())):
+        left = end(None, [me], me[1])
+        _wait(reap, _GRACE_S)
+    with suppress(OSError):
+        os.write(2, f"\n{statuses[0] if statuses else -signal.SIGKILL} {left}\n".encode())
+
+
+def _adopt_orphans() -> bool:
+    if not LINUX:
+        return False
+    try:
+        import ctypes
+
+        return bool(ctypes.CDLL(None).prctl(36, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0)  # PR_SET_CHILD_SUBREAPER
+    except (ImportError, OSError, AttributeError):
+        return False
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "guard":
+        guard(int(sys.argv[2]), sys.argv[3], int(sys.argv[4]))
+    else:
+        supervise(int(sys.argv[2]), sys.argv[3])

@@ -1,0 +1,81 @@
+"""The `search` tool."""
+
+import json
+import os
+import subprocess
+import sys
+from typing import Annotated
+
+from pydantic import Field
+
+from outlast.tools import scan
+from outlast.tools.context import ToolContext, ToolError
+from outlast.tools.workspace import Place
+
+TIMEOUT_S = 30.0
+
+
+def search(
+    ctx: ToolContext,
+    pattern: str = "",
+    path: str = ".",
+    glob: str = "",
+    ignore_case: bool = False,
+    context: Annotated[int, Field(ge=0, le=50)] = 0,
+    limit: Annotated[int, Field(gt=0)] = 200,
+    include_ignored: bool = False,
+) -> str:
+    """Find lines that match a regular expression, as `path:line:text`. With no pattern, find files by name.
+
+    Binary files, links, and what .gitignore names are left out.
+
+    Args:
+        pattern: A Python regular expression, tried on each line. Leave it out to list the files that match `glob`.
+        path: The directory or file to search, relative to the workspace.
+        glob: Only files that match this, such as `*.py` or `src/**/*.{ts,tsx}`. Start with `!` to leave them out.
+        ignore_case: Match letters of either case.
+        context: How many lines to show before and after each match.
+        limit: The most results to return.
+        include_ignored: Also search what .gitignore names, and directories such as node_modules.
+    """
+    place = Place(ctx, path)
+    if not os.path.isdir(place.path) and place.status() is None:
+        raise place.missing()
+    timeout_s = min(TIMEOUT_S, ctx._timeout_s or TIMEOUT_S)
+    request = {
+        "pattern": pattern,
+        "start": place.relative,
+        "glob": glob,
+        "ignore_case": ignore_case,
+        "context": context,
+        "limit": limit,
+        "include_ignored": include_ignored,
+        "timeout_s": timeout_s,
+        "import_path": _import_path(),
+    }
+    try:
+        with place.explained("search"):
+            done = subprocess.run(
+                [sys.executable, "-I", "-S", "-W", "ignore", scan.__file__],
+                input=json.dumps(request).encode(),
+                capture_output=True,
+                cwd=place.root,
+                timeout=timeout_s,
+                start_new_session=True,
+            )
+    except subprocess.TimeoutExpired as late:
+        raise ToolError(
+            f"{(late.stdout or b'').decode(errors='replace')}[The search was stopped after {timeout_s:g} s. "
+            "Narrow the path or glob, or avoid nested repeats such as (a+)+ in the pattern.]"
+        ) from None
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise ToolError(cause if done.returncode == 2 else f"The search failed: {cause or 'it was killed'}")
+    return done.stdout.decode(errors="replace").removesuffix("\n")
+
+
+def _import_path() -> list[str]:
+    """Only where pathspec is. The worker's whole path may hold the workspace, whose files must never be imported."""
+    import pathspec
+
+    return [os.path.dirname(os.path.dirname(os.path.abspath(pathspec.__file__)))]

@@ -1,0 +1,252 @@
+"""`@tool`: a function, with what a run needs to know in order to offer it to a model and call it safely."""
+
+import copy
+import inspect
+import logging
+import math
+import re
+import sys
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from functools import update_wrapper
+from types import MethodType
+from typing import Any, Generic, cast, get_args, overload
+
+from typing_extensions import ParamSpec, TypeVar
+
+from outlast.core.content import Content
+from outlast.core.spec import Effect, Policy, ToolSpec, parse_duration
+from outlast.core.text import clean, clean_json
+from outlast.errors import UsageError
+from outlast.tools.calling import in_thread, invoke, is_async
+from outlast.tools.context import Done, NotDone, ToolContext
+from outlast.tools.results import to_content
+from outlast.tools.schema import Signature
+
+__all__ = ["Tool", "decide", "to_content", "tool"]
+
+P = ParamSpec("P", default=...)
+R = TypeVar("R", default=Any)
+Duration = float | str | timedelta
+Hook = Callable[..., Any]
+
+_log = logging.getLogger("outlast.tools")
+
+
+class Tool(Generic[P, R]):
+    """Made by `@tool`. Calling it calls the function, with no checks."""
+
+    def __init__(
+        self,
+        function: Callable[P, R],
+        *,
+        effect: Effect = "write",
+        approval: Policy | Hook | None = None,
+        timeout: Duration | None = None,
+        stall_after: Duration | None = None,
+        reconcile: Hook | None = None,
+        name: str | None = None,
+        description: str | None = None,
+        before: Hook | None = None,
+        preview: Hook | None = None,
+        builtin: bool = False,
+        times_itself: bool = False,
+        scope: Mapping[str, Any] | None = None,
+    ) -> None:
+        if isinstance(function, Tool):
+            function = function._function
+        if not callable(function) or inspect.isclass(function):
+            raise UsageError(f'@tool takes a function, not {function!r}. Name its options: @tool(effect="read").')
+        update_wrapper(self, function, updated=())
+        self.name: str = name or getattr(getattr(function, "func", function), "__name__", "")
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):
+            raise UsageError(f"{self.name!r} cannot name a tool. Pass name= with 1 to 64 letters, digits, `_` or `-`.")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise UsageError(f"Tool `{self.name}` is a generator. Return the result, and stream with `ctx.output`.")
+        if reconcile is not None and not callable(reconcile):
+            raise UsageError(f"Tool `{self.name}`: reconcile must be a function with the tool's parameters.")
+        self.effect: Effect = self._choice("effect", effect, get_args(Effect))
+        self.approval: Policy | Hook | None = (
+            approval if approval is None or callable(approval) else self._choice("approval", approval, get_args(Policy))
+        )
+        self.timeout_s = self._seconds("timeout", timeout)
+        self.stall_after_s = self._seconds("stall_after", stall_after)
+        self.blocking = not is_async(function)
+        self.builtin = builtin
+        self.times_itself = times_itself
+        self.can_reconcile = reconcile is not None
+        self._function: Callable[P, R] = function
+        self._reconcile, self._before, self._preview = reconcile, before, preview
+        self._unbound = _takes_self(function)
+        self._signature = Signature(self.name, function, scope or {}, skip_self=self._unbound)
+        self._spec = ToolSpec(
+            name=self.name,
+            description=clean(self._signature.description if description is None else description),
+            parameters=clean_json(self._signature.schema),
+            effect=self.effect,
+        )
+
+    def _choice(self, option: str, value: object, choices: tuple[str, ...]) -> Any:
+        if (word := str(value).strip().lower()) not in choices:
+            raise UsageError(f"Tool `{self.name}`: {option} is {value!r}. Use one of: {', '.join(choices)}.")
+        return word
+
+    def _seconds(self, option: str, value: Duration | None) -> float | None:
+        if value is None:
+            return None
+        try:
+            seconds = float(parse_duration(value))
+        except (TypeError, ValueError):
+            seconds = math.nan
+        if not 0 < seconds < math.inf:
+            raise UsageError(f'Tool `{self.name}`: {option} is {value!r}. Use a time above zero, such as 90 or "2m".')
+        return seconds
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool[..., R]":
+        """A tool written in a class body binds like a method, and so do its functions that take `self`."""
+        if instance is None or not self._unbound:
+            return self
+        bound = copy.copy(self)
+        bound._unbound = False
+        for attribute in ("_function", "__wrapped__", "_reconcile", "approval"):
+            if _takes_self(function := getattr(self, attribute)):
+                setattr(bound, attribute, MethodType(function, instance))
+        return bound
+
+    def __repr__(self) -> str:
+        return f"<tool {self.name}>"
+
+    @property
+    def spec(self) -> ToolSpec:
+        if self._unbound:
+            raise UsageError(f"Tool `{self.name}` is a method. Take it from an instance, not from the class.")
+        return self._spec
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The function's keyword arguments, defaults included. Raises ToolError with what the model should change."""
+        return self._signature.validate(arguments)
+
+    async def call(self, ctx: ToolContext, kwargs: Mapping[str, Any]) -> tuple[Content, ...]:
+        """Cancelling this does not stop a sync function: its thread runs on."""
+        value = await invoke(self._function, ctx, kwargs)
+        # Converting a lazy result, such as a generator, runs more of the tool's blocking code.
+        return await in_thread(lambda: to_content(value)) if self.blocking else to_content(value)
+
+    async def before(self, ctx: ToolContext, kwargs: Mapping[str, Any]) -> Any:
+        """Small JSON for the receipt, which `reconcile` gets back as `ctx._before`. May raise ToolError."""
+        return await invoke(self._before, ctx, kwargs) if self._before else None
+
+    async def reconcile(self, ctx: ToolContext, kwargs: Mapping[str, Any]) -> Done | NotDone | None:
+        """Whether a call that was cut off had its effect. None if that cannot be told."""
+        if self._reconcile is None:
+            return None
+        try:
+            verdict = await invoke(self._reconcile, ctx, kwargs)
+        except Exception as error:
+            # Only the type is logged, since a message may quote a secret.
+            _log.warning("The reconcile function of %s raised %s.", self.name, type(error).__name__)
+            return None
+        if verdict is Done or verdict is NotDone:
+            verdict = verdict()
+        if verdict is None or isinstance(verdict, Done | NotDone):
+            return verdict
+        _log.warning("The reconcile function of %s must return Done(), NotDone() or None.", self.name)
+        return None
+
+    async def preview(self, ctx: ToolContext, kwargs: Mapping[str, Any]) -> str | None:
+        """What to show a person who is asked to approve. None means: show the arguments."""
+        try:
+            return clean(await invoke(self._preview, ctx, kwargs)) if self._preview else None
+        except Exception:
+            return None
+
+
+def _takes_self(function: object) -> bool:
+    return inspect.isfunction(function) and next(iter(inspect.signature(function).parameters), None) == "self"
+
+
+async def decide(rule: Policy | Hook | None, ctx: ToolContext, kwargs: Mapping[str, Any]) -> Policy:
+    """Apply an approval rule to one call. A rule that fails to answer leaves it to a person."""
+    if rule is None:
+        return "allow"
+    try:
+        answer = await invoke(rule, ctx, kwargs) if callable(rule) else rule
+    except Exception as error:
+        _log.warning("An approval function raised %s, so the call needs approval.", type(error).__name__)
+        return "ask"
+    if answer is False:
+        return "allow"
+    word = answer.strip().lower() if isinstance(answer, str) else None
+    return cast(Policy, word) if word in get_args(Policy) else "ask"
+
+
+@overload
+def tool(
+    function: Callable[P, R],
+    /,
+    *,
+    effect: Effect = "write",
+    approval: Policy | Hook | None = None,
+    timeout: Duration | None = None,
+    stall_after: Duration | None = None,
+    reconcile: Hook | None = None,
+    name: str | None = None,
+    description: str | None = None,
+) -> Tool[P, R]: ...
+@overload
+def tool(
+    *,
+    effect: Effect = "write",
+    approval: Policy | Hook | None = None,
+    timeout: Duration | None = None,
+    stall_after: Duration | None = None,
+    reconcile: Hook | None = None,
+    name: str | None = None,
+    description: str | None = None,
+) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    effect: Effect = "write",
+    approval: Policy | Hook | None = None,
+    timeout: Duration | None = None,
+    stall_after: Duration | None = None,
+    reconcile: Hook | None = None,
+    name: str | None = None,
+    description: str | None = None,
+) -> Any:
+    """Make a sync or async function a tool. Its signature and docstring tell the model how to call it.
+
+    Args:
+        effect: `read` may be repeated freely, `idempotent` is retried with the same `ctx.idempotency_key`, and
+            `write` is never repeated unless it is known not to have happened.
+        approval: `allow`, `ask`, `deny`, or a function of the arguments that returns one of them, or True to ask.
+        timeout: How long a call may take: seconds, or text such as `"2m"`.
+        stall_after: How long a call may go without progress before it is called stalled.
+        reconcile: A function with the tool's parameters that says whether a call that was cut off had its effect.
+        name: The name that the model sees, in place of the function's.
+        description: What the model is told, in place of the docstring.
+    """
+    # String annotations may name types that are local to the code that defines the tool.
+    caller = sys._getframe(1)
+    scope = {} if caller.f_locals is caller.f_globals else dict(caller.f_locals)
+
+    def make(function: Callable[..., Any]) -> Tool:
+        defined_here = getattr(function, "__module__", None) == caller.f_globals.get("__name__")
+        return Tool(
+            function,
+            effect=effect,
+            approval=approval,
+            timeout=timeout,
+            stall_after=stall_after,
+            reconcile=reconcile,
+            name=name,
+            description=description,
+            scope=scope if defined_here else None,
+        )
+
+    return make if function is None else make(function)

@@ -1,0 +1,151 @@
+"""The `write_file` and `edit_file` tools, their previews, and how each is settled after a crash."""
+
+import difflib
+import hashlib
+import os
+from typing import Any
+
+from outlast.core.base import MAX_OUTPUT_BYTES, MIB
+from outlast.tools import edits
+from outlast.tools.context import Done, NotDone, ToolContext, ToolError
+from outlast.tools.workspace import Place
+
+MAX_EDIT_BYTES = MAX_OUTPUT_BYTES
+MAX_PREVIEW_CHARS = 20_000
+_MAX_DIFFED_LINES = 2000
+_CONTEXT_LINES = 3
+
+
+def write_file(ctx: ToolContext, path: str, content: str) -> str:
+    """Create a file, or replace all of it. Missing directories are made. To change part of a file, use edit_file.
+
+    Args:
+        path: The file, relative to the workspace.
+        content: The whole new text of the file.
+    """
+    place = _target(ctx, path)
+    data = content.encode()
+    with place.lock():
+        verb = "Replaced" if place.status() else "Created"
+        place.write(data)
+    return f"{verb} {place.name} ({len(data):,} bytes)."
+
+
+def edit_file(ctx: ToolContext, path: str, old_string: str, new_string: str, replace_all: bool = False) -> str:
+    """Replace text in a file. Read the file first, and copy the text exactly, without the line numbers.
+
+    Args:
+        path: The file, relative to the workspace.
+        old_string: The text to replace, with its indentation. It must be in the file exactly once.
+        new_string: The text to put in its place.
+        replace_all: Replace every match, however many there are.
+    """
+    place = _target(ctx, path)
+    with place.lock():
+        data, report = edits.replace(_text_bytes(place), old_string, new_string, everywhere=replace_all)
+        place.write(data)
+    return f"Edited {place.name}: {report}"
+
+
+def _target(ctx: ToolContext, path: str) -> Place:
+    place = Place(ctx, path)
+    if path.strip().endswith(("/", os.sep)):
+        raise ToolError(f"{place.name} names a directory. Give the path of a file.")
+    return place
+
+
+def _text_bytes(place: Place) -> bytes:
+    with place.open() as file:
+        data = file.read(MAX_EDIT_BYTES + 1)
+    if len(data) > MAX_EDIT_BYTES:
+        raise ToolError(f"{place.name} is over {MAX_EDIT_BYTES // MIB} MiB, too large to edit.")
+    if edits.is_binary(data):
+        raise ToolError(f"{place.name} is a binary file.")
+    return data
+
+
+def _planned(place: Place, change: dict[str, Any]) -> bytes:
+    """What a call of either tool would leave in the file."""
+    if "content" in change:
+        return str(change["content"]).encode()
+    old, new = change["old_string"], change["new_string"]
+    return edits.replace(_text_bytes(place), old, new, everywhere=change.get("replace_all", False))[0]
+
+
+def _state(place: Place) -> tuple[str | None, str | None]:
+    """A hash of the file, and a stamp that tells an untouched file from one that was changed and changed back."""
+    if (status := place.status()) is None:
+        return None, None
+    with place.open() as file:
+        digest = hashlib.sha256()
+        while block := file.read(MIB):
+            digest.update(block)
+    return digest.hexdigest(), f"{status.st_ino}:{status.st_mtime_ns}"
+
+
+def before(ctx: ToolContext, path: str, **change: Any) -> dict[str, str | None]:
+    place = _target(ctx, path)
+    with place.lock():
+        digest, stamp = _state(place)
+        try:
+            after = hashlib.sha256(_planned(place, change)).hexdigest()
+        except ToolError:
+            after = None  # The edit may yet apply, after a parallel call on the same file.
+    return {"before": digest, "stamp": stamp, "after": after}
+
+
+def reconcile(ctx: ToolContext, path: str) -> Done | NotDone | None:
+    if not (noted := ctx._before):
+        return None
+    place = _target(ctx, path)
+    with place.lock():
+        place.tidy()
+        digest, stamp = _state(place)
+    if digest is not None and digest == noted["after"]:
+        return Done(f"Wrote {place.name}.")
+    return NotDone() if (digest, stamp) == (noted["before"], noted["stamp"]) else None
+
+
+def preview(ctx: ToolContext, path: str, **change: Any) -> str:
+    """A unified diff. It names the file that would really change, which a link could hide."""
+    place = _target(ctx, path)
+    with place.lock():
+        exists = place.status() is not None
+        old, new = _text_bytes(place) if exists else b"", _planned(place, change)
+    header = f"--- {f'a/{place.relative}' if exists else '/dev/null'}\n+++ b/{place.relative}\n"
+    diff = header + _hunks(_lines(old), _lines(new))
+    if len(diff) > MAX_PREVIEW_CHARS:
+        return f"{diff[:MAX_PREVIEW_CHARS]}\n[{len(diff) - MAX_PREVIEW_CHARS:,} more characters are not shown.]\n"
+    return diff
+
+
+def _lines(data: bytes) -> list[str]:
+    *whole, last = edits.as_seen(edits.decode(data)).split("\n")
+    return [f"{line}\n" for line in whole] + [f"{last}\n\\ No newline at end of file\n"] * bool(last)
+
+
+def _hunks(old: list[str], new: list[str]) -> str:
+    # Comparing takes quadratic time or worse, so it is kept to the stretch that changed, and skipped if that is long.
+    skipped = max(0, _shared(old, new) - _CONTEXT_LINES)
+    old, new = old[skipped:], new[skipped:]
+    if (tail := _shared(old[::-1], new[::-1]) - 2 * _CONTEXT_LINES) > 0:
+        old, new = old[:-tail], new[:-tail]
+    if old == new:
+        return "[The text stays the same.]\n"
+    groups: Any = [[("replace", 0, len(old), 0, len(new))]]
+    if max(len(old), len(new)) <= _MAX_DIFFED_LINES:
+        groups = difflib.SequenceMatcher(None, old, new).get_grouped_opcodes(_CONTEXT_LINES)
+    elif len(old) == len(new):  # As after renaming something throughout a long file.
+        groups = [[("replace", at, at + 1, at, at + 1)] for at in range(len(old)) if old[at] != new[at]]
+    lines = []
+    for group in groups:
+        spans = [(group[0][side] + skipped, group[-1][side + 1] - group[0][side]) for side in (1, 3)]
+        lines.append("@@ -{} +{} @@\n".format(*(f"{start + bool(count)},{count}" for start, count in spans)))
+        for kind, old_start, old_end, new_start, new_end in group:
+            lines += [(" " if kind == "equal" else "-") + line for line in old[old_start:old_end]]
+            lines += ["+" + line for line in new[new_start:new_end] if kind != "equal"]
+    return "".join(lines)
+
+
+def _shared(old: list[str], new: list[str]) -> int:
+    return next((at for at, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))

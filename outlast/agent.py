@@ -159,10 +159,7 @@ class Bindings:
         """Raise `UsageError` for what would fail at the first model call and shows with no network."""
         for spec in self._registry_specs():
             with naming(f"{self._file or f'Agent {self.spec.name}'}: `model`"):
-                if self._api_key is None:
-                    registry.check_model(spec)
-                else:
-                    self.model(spec)  # The key comes with each run, so only the rest can be checked.
+                registry.check_model(spec, has_key=self._api_key is not None)
 
     def _registry_specs(self) -> list[ModelSpec]:
         return [spec for spec in self.spec.models if spec.name not in self._own_models]
@@ -250,12 +247,14 @@ def _settings(kind: type[S], table: object, within: str) -> S:
 
 def _name(name: object) -> str:
     if not isinstance(name, str) or not re.fullmatch(rf"[A-Za-z0-9._-]{{1,{MAX_NAME_CHARS}}}", name.strip()):
-        raise UsageError(f'`name`: must be 1 to {MAX_NAME_CHARS} letters, digits and `._-`, such as "code-fixer".')
+        raise UsageError(f'`name`: must be 1 to {MAX_NAME_CHARS} ASCII letters, digits and `._-`, such as "fixer".')
     return name.strip()
 
 
 def _path(folder: Path, path: str | os.PathLike[str]) -> Path:
-    return (folder / os.path.expanduser(os.fspath(path).strip())).absolute()
+    if "\0" in (text := os.fspath(path).strip()):
+        raise UsageError("a path cannot hold a NUL character. Put text that has backslashes in single quotes.")
+    return (folder / os.path.expanduser(text)).absolute()
 
 
 def _listed(value: Any, key: str) -> Iterator[tuple[str, Any]]:
@@ -297,7 +296,8 @@ def _model_spec(table: Mapping[str, Any], where: str, folder: Path) -> ModelSpec
     if not provider or not colon or not (rest or provider == "scripted"):
         raise UsageError(f'`{where}`: write provider:model, such as "openai:gpt-5" or "ollama:qwen3".')
     if provider == "scripted":
-        rest = rest.lower() if rest.lower() in ("", "echo") else str(_path(folder, rest))
+        with naming(f"`{where}`"):
+            rest = rest.lower() if rest.lower() in ("", "echo") else str(_path(folder, rest))
     variable = None if spec.api_key_env is None else spec.api_key_env.strip()
     if variable is not None and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", variable):
         raise UsageError(f'`{where}.api_key_env`: write a variable\'s name, such as "MY_API_KEY", not the key itself.')
@@ -319,8 +319,7 @@ def _prompt(prompt: object, prompt_file: object, folder: Path) -> str:
         raise UsageError(f"`prompt_file`: must be a path, not {_kind(prompt_file)}.")
     from outlast.agent_file import read_text
 
-    path = _path(folder, prompt_file)
-    with naming(f"`prompt_file`: {path}"):
+    with naming("`prompt_file`"), naming(str(path := _path(folder, prompt_file))):
         return read_text(path)
 
 

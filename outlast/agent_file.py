@@ -103,9 +103,15 @@ def _syntax_error(error: ValueError, text: str) -> str:
     lines = text.rstrip("\n").split("\n")
     found = re.match(r"line (\d+), column (\d+)", place)
     number = min(int(found[1]), len(lines)) if found else len(lines)
-    if re.search("[\u2018\u2019\u201c\u201d]", lines[number - 1]):
+    line = lines[number - 1]
+    char = line[int(found[2]) - 1 :][:1] if found else ""
+    if char and not char.isascii() and unicodedata.category(char) in ("Zs", "Cf"):
+        hint = f" Remove the invisible character there ({unicodedata.name(char, 'unnamed').lower()})."
+    elif line.lstrip().startswith("```"):
+        hint = " Remove the Markdown fence."
+    elif re.search("[\u2018\u2019\u201c\u201d]", line):
         hint = " Use straight quotes, not curly ones."
-    elif "\\" in lines[number - 1]:
+    elif "\\" in line:
         hint = " Put text that has backslashes in single quotes."
     elif problem == "Invalid value":
         hint = " Put text in quotes."

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from outlast.core.content import Message, Reasoning, ToolCall, ToolResult, Usage
+from outlast.core.text import parse_arguments
 from outlast.models.attachments import IMAGES, PDF, Attachment
 from outlast.models.base import ModelRequest
 from outlast.models.events import Event
@@ -92,13 +93,16 @@ class ChatReader(Reader):
         name, arguments = string(function.get("name")), json_text(function.get("arguments"))
         draft = self._open_call(index, id, name) if streamed else None
         if draft is not None and arguments.lstrip().startswith("{") and draft.is_whole_json():
-            if arguments == draft.text and name in ("", draft.name) and id in ("", draft.id) and (index or id):
+            same_call = name in ("", draft.name) and id in ("", draft.id)
+            if same_call and (index or id) and _same_arguments(arguments, draft.text):
                 return  # The whole call once more, which must not run twice.
-            if name or draft.closed or id not in ("", draft.id):
+            if name or draft.closed or not same_call:
                 name, draft = name or draft.name, None
+            elif arguments == "{}":  # Before or after the arguments, this only holds their place.
+                return
             elif draft.text == "{}":
-                draft.pieces.clear()  # It only held the place.
-        elif draft is not None and self._is_another_call(draft, id, name, arguments):
+                draft.pieces.clear()
+        elif draft is not None and self._is_another_call(draft, index, id, name, arguments):
             draft = None
         if draft is None:
             draft = self.start("arguments", name, id)
@@ -124,15 +128,24 @@ class ChatReader(Reader):
             return None
         return last
 
-    def _is_another_call(self, draft: Draft, id: str, name: str, arguments: str) -> bool:
+    def _is_another_call(self, draft: Draft, index: str, id: str, name: str, arguments: str) -> bool:
         if not (name and draft.name):
             return False
         new_id = bool(id and draft.id and id != draft.id)
         if name == draft.name:
             # Some servers make up an id for every piece, so a new one counts only where a call could begin.
-            return new_id and not arguments and (not draft.pieces or draft.is_whole_json())
+            if arguments:
+                return new_id and not index and bool(draft.pieces) and arguments.startswith("{")
+            return new_id and (not draft.pieces or draft.is_whole_json())
         rest_of_name = draft.name not in self.tools or draft.name + name in self.tools
         return new_id or bool(draft.pieces) or not rest_of_name
+
+
+def _same_arguments(one: str, other: str) -> bool:
+    try:
+        return parse_arguments(one) == parse_arguments(other)
+    except ValueError:
+        return False
 
 
 class ChatWire(Wire):

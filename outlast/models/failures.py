@@ -140,8 +140,9 @@ class Attempt:
                 pattern = re.escape(form) if len(form) >= 8 else rf"(?<![\w-]){re.escape(form)}(?![\w-])"
                 text = re.sub(pattern, "[key]", text)
         # Servers also echo a key masked or cut short.
-        start = f"|{re.escape(self.key[:10])}" if len(self.key) > 10 else ""
-        text = re.sub(rf"(?:\bsk-{start})[\w*.-]*[\w*]", "[key]", text)
+        if len(self.key) > 12:
+            text = re.sub(rf"{re.escape(self.key[:8])}\S*|\*{{3}}{re.escape(self.key[-4:])}", "[key]", text)
+        text = re.sub(r"\bsk-[\w*.-]*[\w*]", "[key]", text)
         return one_line(text, _MAX_DETAIL_CHARS).rstrip(".")
 
 

@@ -93,7 +93,7 @@ class MessagesReader(Reader):
 
     def _sign(self, draft: Draft, signature: str) -> None:
         if signature:
-            draft.native = {"signature": (draft.native or {}).get("signature", "") + signature}
+            draft.native = {"signature": signature}
 
     def _read_stop(self, reason: str) -> None:
         self.whole |= bool(reason)

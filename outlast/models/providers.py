@@ -60,10 +60,10 @@ def split_name(name: str) -> tuple[str, str]:
 
 def _suggest(name: str) -> str:
     head, *rest = re.split(r"\s*[:/]\s*", name, maxsplit=1)
+    if ":" in name and re.search(r"\d", head):
+        return f"ollama:{name}"  # A name with a tag, such as llama3:8b.
     if close := difflib.get_close_matches(head.lower(), [*PROVIDERS, SCRIPTED], n=1, cutoff=0.7):
         return f"{close[0]}:{rest[0] if rest else 'echo' if close[0] == SCRIPTED else 'MODEL'}"
-    if rest and re.search(r"\d", head) and ":" in name:
-        return f"ollama:{name}"  # A name with a tag, such as llama3:8b.
     model = rest[0] if ":" in name else name
     return f"{'anthropic' if 'claude' in name.lower() else 'openai'}:{model or 'MODEL'}"
 

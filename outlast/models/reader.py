@@ -80,6 +80,7 @@ class Reader(ABC):
         self.tools = tools
         self.drafts: list[Draft] = []
         self.usage = Usage()
+        self.max_output_tokens = 0
         self.finish: Literal["stop", "length", "refusal"] = "stop"
         self.whole = False
         """The server has said why the reply ended. Usage may still follow."""
@@ -130,6 +131,8 @@ class Reader(ABC):
         plausible = self.ended and drafts and all(call.is_whole_json() for call in calls)
         if not (self.whole or plausible):
             raise BrokenReplyError("was cut off before its end")
+        if self.finish == "stop" and 0 < self.max_output_tokens == self.usage.output_tokens:
+            self.finish = "length"  # Some servers, such as llama.cpp for Responses, call a reply at the limit complete.
         if self.finish == "length" and calls and calls[-1] is drafts[-1] and not calls[-1].text.strip():
             calls[-1].pieces = ["{"]  # Empty arguments would pass for a whole call that takes none.
         strays = [Delta("\ufffd", draft.kind, draft.index, clean(draft.name)) for draft in drafts if draft.held]

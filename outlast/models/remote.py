@@ -122,8 +122,9 @@ async def _read(client: Client, attempt: Attempt, response: "httpx2.Response", r
                     deadline = None
                     yield delta
         except BrokenReplyError:
-            if not (reader.ended or (reader.whole and chunk is None)):  # Only what follows the reply was cut.
+            if not (reader.ended or reader.whole):
                 raise
+            return  # Only what follows the reply is broken.
         if chunk is None:
             return
         deadline = (deadline or asyncio.get_running_loop().time() + _USAGE_WAIT_S) if reader.whole else None

@@ -17,6 +17,7 @@ Script = Sequence[ScriptedReply] | Callable[[ModelRequest], ScriptedReply | Awai
 _DELTAS_PER_PART = 4
 _CHARS_PER_TOKEN = 4
 _TOKENS_PER_EARLIER_MESSAGE = 50
+_TYPE_NAMES: dict[type, str] = {str: "text", list: "a list", dict: "an object"}
 _EXAMPLE = '[{"text": "...", "calls": [{"name": "shell", "arguments": {...}}]}, "final text"]'
 
 
@@ -117,8 +118,7 @@ def _fields(value: object, where: str, /, **types: type) -> dict[str, Any]:
         if key not in types:
             raise ValueError(f"{where} has the key {key!r}, and may have only {' and '.join(map(repr, types))}")
         if not isinstance(item, types[key]):
-            wanted = {str: "text", list: "a list", dict: "an object"}[types[key]]
-            raise ValueError(f"{key!r} in {where} is not {wanted}")
+            raise ValueError(f"{key!r} in {where} is not {_TYPE_NAMES[types[key]]}")
     return value
 
 

@@ -37,7 +37,7 @@ class Client:
             else:
                 self._client = self._sdk.AsyncOpenAI(**options)
         self._response_type = httpx2.Response
-        self.network_errors = (httpx2.RequestError, OSError)
+        self.network_errors = (self._sdk.APIConnectionError, httpx2.RequestError, OSError)
 
     async def post(self, attempt: Attempt, body: bytes) -> "httpx2.Response":
         """The open response. Raises ServerError or ModelError, neither chained to an error that may hold the key."""
@@ -50,7 +50,7 @@ class Client:
             )
         except self._sdk.APIStatusError as error:
             failure = ServerError(error.body, error.status_code, error.response.headers)
-        except (self._sdk.APIConnectionError, *self.network_errors) as error:
+        except self.network_errors as error:
             failure = attempt.unreachable(error.__cause__ or error)
         else:
             return response

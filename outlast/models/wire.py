@@ -13,11 +13,12 @@ from outlast.core.spec import ToolSpec
 from outlast.core.text import clean, parse_arguments
 from outlast.models.attachments import IMAGES, PDF, Attachment, pieces
 from outlast.models.base import ModelRequest
-from outlast.models.reader import Reader
+from outlast.models.reader import Reader, count
 
 EMPTY = "(empty)"
 """Stands in for content that is blank, which servers refuse."""
 
+_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _CONTINUE = Message(role="user", parts=(Text(text="Continue."),))
 
 
@@ -96,7 +97,9 @@ class Wire(ABC):
     def body(self, request: ModelRequest) -> bytes: ...
 
     def reader(self, request: ModelRequest) -> Reader:
-        return self.reader_type(self.protocol, self.model, {tool.name for tool in request.tools})
+        reader = self.reader_type(self.protocol, self.model, {tool.name for tool in request.tools})
+        reader.max_output_tokens = max(count(self.params.get(name)) for name in _OUTPUT_LIMITS)
+        return reader
 
     def native(self, part: Text | Reasoning | ToolCall) -> dict[str, Any] | None:
         """What this model asked to have back. Another model's signatures would be refused."""

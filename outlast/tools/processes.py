@@ -43,12 +43,12 @@ if sys.platform == "linux":
     def _stat(pid: int) -> list[bytes]:
         return _read(pid, "stat").rpartition(b")")[2].split()
 
-    def _look(pid: int) -> tuple[int, int, bool] | None:
-        """Its parent, its start time, and whether it still runs."""
+    def _look(pid: int) -> tuple[set[int], int, bool] | None:
+        """Its parent and the leader of its session, its start time, and whether it still runs."""
         if not (stat := _stat(pid)):
             return None
         # A process whose first thread has ended reads as a zombie while the others run.
-        return int(stat[1]), int(stat[19]), stat[0] not in b"ZX" or int(stat[17]) > 1
+        return {int(stat[1]), int(stat[3])}, int(stat[19]), stat[0] not in b"ZX" or int(stat[17]) > 1
 
     def _environment(pid: int) -> bytes:
         # In the middle of an exec the environment reads as empty, and the address of the code as 0.
@@ -81,10 +81,11 @@ else:
     def _pids() -> set[int]:
         return set(psutil.pids())
 
-    def _look(pid: int) -> tuple[int, int, bool] | None:
+    def _look(pid: int) -> tuple[set[int], int, bool] | None:
         try:
             found = psutil.Process(pid)
-            return found.ppid(), int(found.create_time() * 1000), found.status() != psutil.STATUS_ZOMBIE
+            above = {found.ppid(), os.getsid(pid)} if os.name == "posix" else {found.ppid()}
+            return above, int(found.create_time() * 1000), found.status() != psutil.STATUS_ZOMBIE
         except (psutil.Error, OSError):
             return None
 
@@ -128,7 +129,9 @@ def _find(mark: str | None, roots: Collection[Process], since: int, deadline: fl
         for pid in sorted(fresh):
             if (seen := _look(pid)) and seen[1] >= since:
                 process = (pid, seen[1])
-                children.setdefault(seen[0], []).append(process)
+                # An orphan has lost its parent, but a session holds only descendants of its leader.
+                for ancestor in seen[0] - {pid}:
+                    children.setdefault(ancestor, []).append(process)
                 if process in roots or (entry and pid != os.getpid() and entry in b"\0" + _environment(pid)):
                     ours.append(process)
     ours.sort(key=lambda process: process[::-1])
@@ -213,6 +216,8 @@ def supervise(worker: int, shell: str) -> None:
         if not (data := os.read(0, 65536)):
             return
         command += data
+    if select.select([0], [], [], 0)[0]:  # The call was stopped while this program was starting.
+        return
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)

@@ -102,9 +102,9 @@ def list_dir(ctx: ToolContext, path: str = ".", depth: Annotated[int, Field(gt=0
         depth: How many levels to list. Directories such as .git and node_modules are named but not entered.
     """
     place = Place(ctx, path)
-    if not os.path.exists(place.path):
-        raise place.missing()
-    if not place.path.is_dir():
+    if not os.path.isdir(place.path):
+        if place.status() is None:
+            raise place.missing()
         raise ToolError(f"{place.name} is not a directory. Read it with read_file.")
     found: dict[tuple[str, ...], str] = {}
     # Level by level, so that a listing that is cut short still shows the top.

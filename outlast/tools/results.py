@@ -32,7 +32,7 @@ def to_content(value: Any) -> tuple[Content, ...]:
         if isinstance(value, list | tuple) and any(isinstance(item, Text | Image | File | bytes) for item in value):
             return tuple(_part(item) for item in value)
         return (_part(value),)
-    except Exception:
+    except BaseException:
         return (Text(text=_repr(value)),)
 
 
@@ -48,7 +48,7 @@ def _part(value: Any) -> Content:
     try:
         plain = to_jsonable_python(value, fallback=_repr)
         return Text(text=plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False))
-    except Exception:
+    except BaseException:
         return Text(text=_repr(value))
 
 
@@ -69,5 +69,5 @@ def _from_bytes(data: bytes) -> Content:
 def _repr(value: Any) -> str:
     try:
         return repr(value)
-    except Exception:
+    except BaseException:
         return f"<{type(value).__name__}>"

@@ -52,7 +52,8 @@ class Signature:
 
     def __init__(self, name: str, function: Callable[..., Any], scope: Mapping[str, Any], *, skip_self: bool) -> None:
         self._name = name
-        parameters = list(inspect.signature(function).parameters.values())[skip_self:]
+        declared = inspect.signature(function).parameters
+        parameters = list(declared.values())[skip_self:]
         if parameters and is_context(parameters[0]):
             del parameters[0]
         while isinstance(function, partial):
@@ -60,6 +61,8 @@ class Signature:
             parameters = [parameter for parameter in parameters if parameter.name not in function.keywords]
             function = function.func
         named = [parameter for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
+        # Even a function that takes any keyword must not be handed its context, or what was fixed, by the model.
+        self._reserved = {"self", "ctx", *declared} - {parameter.name for parameter in parameters}
         self._defaults = {parameter.name for parameter in named if parameter.default is not parameter.empty}
         # Fields are numbered because a parameter may be called `schema`, `copy` or `_id`, and a field may not.
         self._names = {f"field_{index}": parameter.name for index, parameter in enumerate(named)}
@@ -112,6 +115,8 @@ class Signature:
         return text.strip()
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        if taken := sorted(self._reserved & arguments.keys()):
+            raise ToolError(f"Invalid arguments for {self._name}:\n- {taken[0]}: no such argument")
         try:
             try:
                 checked = self._model.model_validate_json(json.dumps(arguments))

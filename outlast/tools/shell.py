@@ -150,7 +150,7 @@ async def shell(
     command: str,
     timeout: Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(parse_duration)] | None = None,
 ) -> str:
-    """Run a bash command in the workspace. Returns its output, with stderr merged in, and its exit status.
+    """Run a bash command (cmd.exe on Windows) in the workspace. Returns stdout and stderr, and the exit status.
 
     Each call starts a new shell, so `cd` and variables do not carry over. There is no input and no terminal.
     Background processes are stopped when the command ends: start a server and use it in the same command.

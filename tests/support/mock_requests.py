@@ -1,10 +1,11 @@
 """The mock model's view of a request, the same for each protocol, and the rules by which the real APIs refuse one."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from pydantic_core import from_json
 
 from tests.support.mock_replies import Call, sign
 
@@ -73,9 +74,7 @@ def require(condition, problem):
 def read_request(request, body, issued, previous):
     """Fill in `request`, or raise RejectedError."""
     try:
-        request.raw = raw = json.loads(body.decode())
-        if b"\\ud" in body:
-            json.dumps(raw, ensure_ascii=False).encode()  # Fails on half a surrogate pair.
+        request.raw = raw = from_json(body, allow_inf_nan=False)  # It refuses half a surrogate pair too.
         request.model = raw["model"]
         require(raw.get("stream") is True, "the mock only streams")
         require(raw.get("tools") != [], "tools must not be empty")
@@ -178,7 +177,7 @@ def _chat(request, issued):
             case "assistant":
                 require(message.get("tool_calls") != [], "tool_calls must not be empty")
                 calls = tuple(
-                    Call(call["function"]["name"], json.loads(call["function"]["arguments"]), call["id"])
+                    Call(call["function"]["name"], from_json(call["function"]["arguments"]), call["id"])
                     for call in message.get("tool_calls", ())
                 )
                 text = _content(message.get("content") or "", "text")[0]
@@ -218,7 +217,7 @@ def _responses_reply(items, issued):
             require(item.get("encrypted_content"), "items are not persisted when store is false")
             thoughts.append(("".join(part["text"] for part in item["summary"]), item["encrypted_content"]))
         elif item.get("type") == "function_call":
-            calls.append(Call(item["name"], json.loads(item["arguments"]), item["call_id"]))
+            calls.append(Call(item["name"], from_json(item["arguments"]), item["call_id"]))
         else:
             text += _content(item["content"], "output_text")[0]
     _check_reasoning(thoughts, issued)

@@ -1,5 +1,7 @@
 """The base of every stored or transmitted value, and the limits on input."""
 
+from typing import Any
+
 from pydantic import BaseModel, ConfigDict
 
 MIB = 1024 * 1024
@@ -8,6 +10,7 @@ MAX_MESSAGE_BYTES = 16 * MIB
 MAX_OUTPUT_BYTES = 64 * MIB
 MAX_CALLS_PER_REPLY = 128
 MAX_JSON_DEPTH = 128
+ID_PATTERN = r"[A-Za-z0-9._:-]{1,200}"
 
 
 class Value(BaseModel):
@@ -17,3 +20,7 @@ class Value(BaseModel):
 
     def dump(self) -> bytes:
         return self.__pydantic_serializer__.to_json(self, exclude_defaults=True)
+
+    def plain(self) -> dict[str, Any]:
+        """As JSON values, which any Temporal data converter can carry."""
+        return self.model_dump(mode="json", exclude_defaults=True)

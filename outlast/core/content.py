@@ -17,6 +17,10 @@ class Native(Value):
     data: dict[str, Any]
 
 
+_FILLED_IN: Any = Field()
+"""Required by pydantic, which therefore stores it, and optional to a type checker."""
+
+
 class _Part(Value):
     """A part's `type` is always stored, though callers never have to give it."""
 
@@ -27,7 +31,7 @@ class _Part(Value):
 
 
 class Text(_Part):
-    type: Literal["text"] = Field(init=False)
+    type: Literal["text"] = _FILLED_IN
     text: CleanStr
     native: Native | None = None
 
@@ -35,7 +39,7 @@ class Text(_Part):
 class Image(_Part):
     """In the store, `data` is empty and `blob` names the bytes. A model is always given `data`."""
 
-    type: Literal["image"] = Field(init=False)
+    type: Literal["image"] = _FILLED_IN
     media_type: CleanStr
     data: bytes = Field(default=b"", repr=False)
     blob: str | None = None
@@ -44,7 +48,7 @@ class Image(_Part):
 class File(_Part):
     """A document or other binary, kept like an `Image`."""
 
-    type: Literal["file"] = Field(init=False)
+    type: Literal["file"] = _FILLED_IN
     name: CleanStr
     media_type: CleanStr = "application/octet-stream"
     data: bytes = Field(default=b"", repr=False)
@@ -52,7 +56,7 @@ class File(_Part):
 
 
 class Reasoning(_Part):
-    type: Literal["reasoning"] = Field(init=False)
+    type: Literal["reasoning"] = _FILLED_IN
     text: CleanStr = ""
     native: Native | None = None
 
@@ -60,7 +64,7 @@ class Reasoning(_Part):
 class ToolCall(_Part):
     """A model leaves `id` empty. The run gives each call one, made of letters, digits and `-`."""
 
-    type: Literal["tool_call"] = Field(init=False)
+    type: Literal["tool_call"] = _FILLED_IN
     name: CleanStr
     arguments: CleanStr = "{}"
     """JSON as the model wrote it, which may be invalid."""
@@ -72,7 +76,7 @@ Content = Annotated[Text | Image | File, Field(discriminator="type")]
 
 
 class ToolResult(_Part):
-    type: Literal["tool_result"] = Field(init=False)
+    type: Literal["tool_result"] = _FILLED_IN
     call: str
     content: tuple[Content, ...]
     is_error: bool = False
@@ -111,6 +115,13 @@ def text_of(parts: tuple[Part, ...]) -> str:
         part.text if isinstance(part, Text) else text_of(part.content)
         for part in parts
         if isinstance(part, Text | ToolResult)
+    )
+
+
+def attachments_of(parts: tuple[Part, ...]) -> tuple[str, ...]:
+    """A name for each image and file among `parts`."""
+    return tuple(
+        part.name if isinstance(part, File) else part.media_type for part in parts if isinstance(part, Image | File)
     )
 
 

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
 from outlast.core.base import Value
 
+HEARTBEAT_TIMEOUT_S = 12
 _UNIT_S = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _AMOUNT = r"(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*"
 
@@ -79,6 +80,8 @@ class Recovery(Settings):
     on_stall: Annotated[Literal["report", "cancel"], AnyCase] = "report"
     model_attempts: int = Field(default=8, gt=0)
     """Tries of the last model in the list. One that has another after it gets at most three."""
+    heartbeat_timeout: Annotated[Seconds, Field(ge=2)] = HEARTBEAT_TIMEOUT_S
+    """How long a worker may be silent before another takes its step over."""
 
 
 class AgentSpec(Value):

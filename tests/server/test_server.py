@@ -17,12 +17,12 @@ from temporalio.common import SearchAttributeKey, SearchAttributePair, TypedSear
 
 from outlast.errors import OutlastError, UsageError
 from outlast.home import home as find_home
-from outlast.local import install
-from outlast.local import server as module
-from outlast.local.install import find_temporal
-from outlast.local.server import ensure_server, server_status, stop_server
+from outlast.server import install
+from outlast.server import process as module
+from outlast.server.install import find_temporal
+from outlast.server.process import ensure_server, server_status, stop_server
 
-ENSURE = "import sys, pathlib, outlast.local.server as s; print(s.ensure_server(pathlib.Path(sys.argv[1])).pid)"
+ENSURE = "import sys, pathlib, outlast.server.process as s; print(s.ensure_server(pathlib.Path(sys.argv[1])).pid)"
 
 
 @pytest.fixture
@@ -231,7 +231,7 @@ def test_a_server_that_never_gets_ready_is_not_left_running(home, tmp_path, monk
 
 
 def test_using_the_server_module_does_not_import_the_client():
-    code = "import sys, outlast.local.server; print(sorted({'temporalio.client', 'rattler'} & set(sys.modules)))"
+    code = "import sys, outlast.server.process; print(sorted({'temporalio.client', 'rattler'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
@@ -285,7 +285,7 @@ def test_a_wrong_setting_is_an_error_not_a_fallback(tmp_path, monkeypatch, name,
 
 def test_temporal_is_installed_once_from_conda_forge_leaving_only_the_program(bare):
     (bare / "partial-killed").mkdir(parents=True)
-    plain = "from outlast.local.install import find_temporal; print(find_temporal())"
+    plain = "from outlast.server.install import find_temporal; print(find_temporal())"
     commands = [
         subprocess.Popen([sys.executable, "-c", plain], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
         for _ in range(2)

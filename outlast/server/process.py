@@ -22,8 +22,8 @@ from typing import Any
 import psutil
 
 from outlast.errors import OutlastError
+from outlast.names import SEARCH_ATTRIBUTES
 
-SEARCH_ATTRIBUTES = ("OutlastAgent", "OutlastState", "OutlastStage")
 RETENTION_S = 3650 * 86400
 MAX_LOG_BYTES = 1024 * 1024
 
@@ -93,7 +93,16 @@ def stop_server(home: Path) -> bool:
     if not folder.is_dir():
         return False
     with _locked(folder):
+        if record := _read(folder):
+            _write(folder, replace(record, pid=0))  # First, so that no worker takes this for a crash.
         return _stop_all(folder)
+
+
+def was_killed(home: Path) -> bool:
+    """Whether the home's server has ended without being stopped."""
+    folder = _folder(home)
+    record = _read(folder)
+    return record is not None and record.pid != 0 and not _is_server(record.pid, folder)
 
 
 def _folder(home: Path) -> Path:
@@ -165,7 +174,7 @@ def _namespace(record: _Record) -> dict[str, Any] | None:
 
 
 def _start(folder: Path) -> Server:
-    from outlast.local.install import find_temporal
+    from outlast.server.install import find_temporal
 
     program = find_temporal()
     # A command killed while it started a server leaves one with no record. Two on one database would damage it.

@@ -1,0 +1,49 @@
+"""Applying commands to a run, after recovery has closed what it can."""
+
+import json
+
+from outlast.activities.host import Host, OpenRun
+from outlast.activities.pulse import Pulse
+from outlast.activities.recovery import close_lost, held_by
+from outlast.core.change import Change
+from outlast.core.commands import Command, Malformed, parse_signal
+from outlast.core.cursor import Signal
+from outlast.core.steering import apply_command
+from outlast.core.text import clean_json
+from outlast.store import feed
+from outlast.store.base import off_loop
+
+
+async def apply_commands(host: Host, run: OpenRun, signals: tuple[Signal, ...], pulse: Pulse) -> None:
+    signalled = [_command(signal) for signal in signals]
+    restarts = [each for each in signalled if isinstance(each, Command) and each.type == "worker_restarted"]
+    stored = await off_loop(run.stored.commands)
+    await run.journal.refresh()
+    # The signal is only a claim, and anyone can send it. A worker that can be seen to live is left alone.
+    gone = {each.incarnation for each in restarts if host.incarnation.others.fate(each.incarnation) != "alive"}
+    pulse.phase = "recovering"
+    await close_lost(host, run, held_by(run, gone))
+
+    def rule(change: Change) -> None:
+        for command in (*restarts, *stored, *(each for each in signalled if each not in restarts)):
+            apply_command(change, command)
+
+    pulse.phase = "applying"
+    await run.journal.transact(rule, pulse.waiting_on)
+    for job in list(host.jobs.get(run.record.uid, {}).values()):
+        job.review(run.journal.state)
+    if stored:
+        await off_loop(run.stored.drop_commands, [command.id for command in stored])
+        feed.wake(run.record.uid)
+
+
+def _command(signal: Signal) -> Command | Malformed:
+    try:
+        problem, body = signal.problem, clean_json(json.loads(signal.body))
+    except (ValueError, RecursionError):
+        problem = "its input is nested too deeply"
+    return (
+        Malformed(id=signal.id, type=signal.name, problem=problem)
+        if problem
+        else parse_signal(signal.id, signal.name, body)
+    )

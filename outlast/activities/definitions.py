@@ -1,0 +1,147 @@
+"""The activities as Temporal calls them. Each waits for a piece of work and sends its heartbeats."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from typing import Any, get_args
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from outlast.activities.commit import apply_commands
+from outlast.activities.host import Host, OpenRun, WrongWorkerError
+from outlast.activities.job import HaltedError, Job, interval_s, ticks_s
+from outlast.activities.model_call import call_model
+from outlast.activities.pulse import Pulse
+from outlast.activities.recovery import check_call, close_lost
+from outlast.activities.tool_call import call_tool
+from outlast.core.cursor import Commit, Cursor, cursor_of
+from outlast.core.state import Step, StepKind
+from outlast.core.summary import TERMINAL
+from outlast.errors import DamagedError, StoreError
+from outlast.names import ACTIVITY_PREFIX
+
+_CARRY_OUT: dict[StepKind, Callable[[Job, Step], Awaitable[None]]] = {
+    "model_call": call_model,
+    "tool_call": call_tool,
+    "recovery": check_call,
+}
+_MIN_STALE_AFTER_S = 5
+_log = logging.getLogger("outlast")
+
+
+def define_activities(host: Host) -> list[Callable[..., Any]]:
+    def for_steps(kind: StepKind) -> Callable[..., Any]:
+        @activity.defn(name=ACTIVITY_PREFIX + kind)
+        async def step(reference: Any) -> Any:
+            return await _see_to_step(host, kind, *reference)
+
+        return step
+
+    @activity.defn(name=ACTIVITY_PREFIX + "checkpoint")
+    async def checkpoint(request: Any) -> Any:
+        commit, pulse = Commit.model_validate(request), Pulse("checkpoint")
+        task = asyncio.create_task(_explained(host, commit.uid, _commit(host, _run_id(), commit, pulse)))
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return await _beat_until(host, task, pulse)
+
+    return [checkpoint, *map(for_steps, get_args(StepKind))]
+
+
+def _run_id() -> str:
+    return activity.info().workflow_id or ""
+
+
+async def _open(host: Host, run_id: str, uid: str, version: int, pulse: Pulse) -> OpenRun:
+    if recovered := host.recovering.get(uid):
+        with pulse.waiting_on("this worker's recovery of other runs"):
+            await recovered.wait()
+    return await host.open(run_id, uid, version)
+
+
+async def _commit(host: Host, run_id: str, commit: Commit, pulse: Pulse) -> Cursor:
+    run = await _open(host, run_id, commit.uid, commit.version, pulse)
+    await apply_commands(host, run, commit.signals, pulse)
+    return _cursor(host, run, None).model_copy(update={"agent": run.record.agent if host.indexed else ""})
+
+
+async def _see_to_step(host: Host, kind: StepKind, uid: str, version: int, number: int) -> dict[str, Any]:
+    ticket, jobs = str(number), host.jobs.setdefault(uid, {})
+    if ticket not in jobs:
+        jobs[ticket] = job = Job(host, ticket, Pulse(kind), int(activity.info().started_time.timestamp() * 1000))
+        job.task = asyncio.create_task(_explained(host, uid, _carry_out(job, _run_id(), uid, version)))
+        job.task.add_done_callback(lambda _: _retire(host, uid, job))
+    job = jobs[ticket]
+    job.activities += 1
+    try:
+        try:
+            return await _beat_until(host, job.task, job.pulse)
+        except asyncio.CancelledError:
+            # Only the run's state says whether the step is to stop. Temporal also cancels what it has lost track of.
+            await job.look_again()
+            if not job.halted.done():
+                raise
+            return await _beat_until(host, job.task, job.pulse)
+    finally:
+        job.activities -= 1
+
+
+def _retire(host: Host, uid: str, job: Job) -> None:
+    if not job.task.cancelled():
+        job.task.exception()  # No activity may be left to take it.
+    del host.jobs[uid][job.ticket]
+    if not host.jobs[uid]:
+        del host.jobs[uid]
+
+
+async def _carry_out(job: Job, run_id: str, uid: str, version: int) -> Cursor:
+    job.run = run = await _open(job.host, run_id, uid, version, job.pulse)
+    job.pulse.redact = run.redact
+    step = run.journal.state.steps.get(job.ticket)
+    if step is None or step.attempt:
+        step = (await run.journal.refresh()).steps.get(job.ticket)
+    if step and step.attempt is None:
+        with suppress(HaltedError):
+            await _CARRY_OUT[step.kind](job, step)
+    elif step and step.attempt and step.attempt.claimed_ms < job.claim.claimed_ms:
+        # Temporal gave this step out before. The reverse order would make this job the one that was given up on.
+        job.pulse.operation, job.pulse.phase = "recovery", "closing"
+        await close_lost(job.host, run, {step.attempt.step: "worker_lost"})
+    return _cursor(job.host, run, job.tickets_before)
+
+
+def _cursor(host: Host, run: OpenRun, after_ticket: int | None) -> Cursor:
+    cursor = cursor_of(run.journal.state, after_ticket=after_ticket, private=host.private)
+    if cursor.state in TERMINAL:
+        host.incarnation.release(run.record.uid)
+    return cursor
+
+
+async def _explained(host: Host, uid: str, work: Coroutine[Any, Any, Cursor]) -> Cursor:
+    """Temporal tries again what may pass. Anything else parks the run, with the reason in its status."""
+    try:
+        return await work
+    except (StoreError, WrongWorkerError) as error:
+        _log.warning("%s", error)
+        raise ApplicationError(str(error), type=type(error).__name__) from None
+    except DamagedError as error:
+        host.forget(uid)
+        raise ApplicationError(str(error), type="DamagedError", non_retryable=True) from None
+    except Exception as error:
+        host.forget(uid)
+        _log.exception("A step failed inside Outlast.")
+        problem = f"A step failed inside Outlast ({type(error).__name__}); the log of worker {host.name} has more."
+        raise ApplicationError(problem, type="InternalError", non_retryable=True) from None
+
+
+async def _beat_until(host: Host, task: asyncio.Task[Cursor], pulse: Pulse) -> dict[str, Any]:
+    timeout = activity.info().heartbeat_timeout
+    timeout_s = timeout.total_seconds() if timeout else float("inf")
+    for tick_s in ticks_s(host):
+        await asyncio.wait([task], timeout=min(tick_s, timeout_s / 4))
+        if task.done():
+            break
+        stale_after_s = min(max(_MIN_STALE_AFTER_S, 3 * interval_s(host)), 0.75 * timeout_s)
+        activity.heartbeat(pulse.report(stale_after_s, host.private).plain())
+    return task.result().plain()

@@ -1,0 +1,40 @@
+"""Running a coroutine on another event loop while keeping sight of when it really ends."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Errand(Generic[T]):
+    """Unlike `run_coroutine_threadsafe`, asking it to stop does not end `result`: only the coroutine's end does."""
+
+    def __init__(self, work: Callable[[], Coroutine[Any, Any, T]], loop: asyncio.AbstractEventLoop | None) -> None:
+        self._home = asyncio.get_running_loop()
+        self._loop = loop or self._home
+        self._task: asyncio.Task[T] | None = None
+        self.result: asyncio.Future[T] = self._home.create_future()
+        self.result.add_done_callback(lambda done: done.cancelled() or done.exception())
+        self._loop.call_soon_threadsafe(self._start, work)
+
+    def _start(self, work: Callable[[], Coroutine[Any, Any, T]]) -> None:
+        self._task = self._loop.create_task(work())
+        self._task.add_done_callback(self._report)
+
+    def _report(self, task: asyncio.Task[T]) -> None:
+        with suppress(RuntimeError):  # The worker has stopped.
+            self._home.call_soon_threadsafe(self._settle, task)
+
+    def _settle(self, task: asyncio.Task[T]) -> None:
+        if task.cancelled():
+            self.result.set_exception(RuntimeError("it was cancelled"))
+        elif error := task.exception():
+            self.result.set_exception(error)
+        else:
+            self.result.set_result(task.result())
+
+    def stop(self) -> None:
+        with suppress(RuntimeError):  # The application's loop has closed.
+            self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())

@@ -1,0 +1,138 @@
+"""What the activities of one worker share: the store, the agents, and a bounded cache of runs."""
+
+import asyncio
+import os
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from outlast.agent import Bindings
+from outlast.core.base import MIB
+from outlast.core.content import Message
+from outlast.core.spec import AgentSpec
+from outlast.core.state import RunRecord
+from outlast.errors import DamagedError, OutlastError
+from outlast.incarnations import Incarnation
+from outlast.store.base import Store, off_loop
+from outlast.store.journal import Journal, Observer
+from outlast.store.runs import StoredRun
+from outlast.tools.context import Reporter, ToolContext
+from outlast.tools.guard import Guard
+
+if TYPE_CHECKING:
+    from outlast.activities.job import Job
+
+_CACHED_BYTES = 128 * MIB
+_CACHED_RUNS = 2000
+_MIN_SECRET_CHARS = 8
+
+
+class WrongWorkerError(OutlastError):
+    """This worker cannot serve the run, though another on the task queue might."""
+
+
+@dataclass
+class OpenRun:
+    journal: Journal
+    agent: Bindings
+    specs: dict[str, AgentSpec]
+    hydrated: dict[int, tuple[Message, Message]] = field(default_factory=dict)
+    """Messages with their blobs loaded, by the identity of the stored message, which is kept beside each."""
+    hydrated_bytes: int = 0
+
+    @property
+    def stored(self) -> StoredRun:
+        return self.journal.stored
+
+    @property
+    def record(self) -> RunRecord:
+        return self.journal.stored.record
+
+    async def spec(self, digest: str) -> AgentSpec:
+        if digest not in self.specs:
+            self.specs[digest] = await off_loop(self.stored.spec, digest)
+        return self.specs[digest]
+
+    def redact(self, text: str) -> str:
+        """Take the models' keys out of text that is about to be stored."""
+        for name in self.agent.secret_names:
+            if len(secret := os.environ.get(name, "").strip()) >= _MIN_SECRET_CHARS:
+                text = text.replace(secret, f"[{name}]")
+        return text
+
+
+@dataclass
+class Host:
+    store: Store
+    name: str
+    incarnation: Incarnation
+    guard: Guard
+    deps: Any
+    private: bool
+    app_loop: asyncio.AbstractEventLoop
+    """The application's event loop, where its async tools run. The worker has another, which they cannot block."""
+    wake: Callable[[str], Awaitable[None]]
+    observer: Observer | None = None
+    indexed: bool = False
+    draining: bool = False
+    agents: dict[tuple[str, str], Bindings] = field(default_factory=dict)
+    """By task queue and name."""
+    jobs: dict[str, dict[str, "Job"]] = field(default_factory=dict)
+    """By run uid and ticket."""
+    stragglers: set[asyncio.Task[None]] = field(default_factory=set)
+    """Each waits for a tool that was told to stop and has not."""
+    recovering: dict[str, asyncio.Event] = field(default_factory=dict)
+    _runs: OrderedDict[str, OpenRun] = field(default_factory=OrderedDict)
+
+    async def open(self, run_id: str, uid: str, version: int = 0) -> OpenRun:
+        """The run, at `version` or later."""
+        run = self._runs.get(uid) or await self._load(run_id, uid)
+        self._runs[uid] = run
+        self._runs.move_to_end(uid)
+        self.incarnation.hold(run.record.task_queue, uid, run_id)
+        if run.journal.state.version < max(version, 1) and (await run.journal.refresh()).version < version:
+            raise DamagedError(
+                f"The store has run {run_id} up to checkpoint {run.journal.state.version}, but Temporal has seen "
+                f"{version}. Going on could repeat a write. Put the newest copy of the store back."
+            )
+        return run
+
+    async def _load(self, run_id: str, uid: str) -> OpenRun:
+        stored = await off_loop(StoredRun.find, self.store, run_id)
+        if stored is None or stored.record.uid != uid:
+            raise WrongWorkerError(
+                f"The store of worker {self.name} does not hold run {run_id}. Give it the client's OUTLAST_STORE."
+            )
+        if (agent := self.agents.get((stored.record.task_queue, stored.record.agent))) is None:
+            raise WrongWorkerError(f"Worker {self.name} has no agent named {stored.record.agent}. Start one that has.")
+        await off_loop(stored.put_spec, agent.spec)
+        run = OpenRun(Journal(stored, agent.spec, self.observer), agent, {agent.spec.digest: agent.spec})
+        self._evict()
+        return self._runs.get(uid, run)
+
+    def _evict(self) -> None:
+        size_bytes = sum(run.journal.size_bytes + run.hydrated_bytes for run in self._runs.values())
+        for uid, run in list(self._runs.items()):
+            if size_bytes <= _CACHED_BYTES and len(self._runs) < _CACHED_RUNS:
+                break
+            if uid not in self.jobs:
+                size_bytes -= run.journal.size_bytes + run.hydrated_bytes
+                del self._runs[uid]
+
+    def forget(self, uid: str) -> None:
+        self._runs.pop(uid, None)
+
+    def context(self, run: OpenRun, call: str, reporter: Reporter, **private: Any) -> ToolContext:
+        record = run.record
+        return ToolContext(
+            run_id=record.run,
+            workspace=Path(record.workspace) if record.workspace else Path.cwd(),
+            deps=self.deps,
+            context=record.context,
+            idempotency_key=f"{record.uid}-{call}",
+            _reporter=reporter,
+            _secret_names=run.agent.secret_names,
+            **private,
+        )

@@ -1,0 +1,157 @@
+"""A step as one worker carries it out.
+
+A job belongs to the worker, not to the activity that began it. When Temporal gives up on the activity (the server was
+down, the laptop slept, someone reset it) and the retry comes to this worker, it joins the job and nothing is lost.
+"""
+
+import asyncio
+import itertools
+import secrets
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from outlast.activities.errand import Errand
+from outlast.activities.host import Host, OpenRun
+from outlast.activities.pulse import Pulse
+from outlast.core.change import Change
+from outlast.core.state import Attempt, State
+from outlast.core.steps import StepResult, end_step
+from outlast.core.turns import advance
+from outlast.errors import OutlastError, StoreError
+from outlast.store.base import off_loop
+from outlast.store.journal import now_ms
+
+T = TypeVar("T")
+SUPERSEDED = "superseded"
+_JOBS_PER_SECOND_OF_INTERVAL = 100
+_MAX_INTERVAL_S = 3.0
+_PARTIAL_CHARS_PER_SECOND = 50_000
+
+
+class HaltedError(Exception):
+    """The job was stopped before it claimed its step."""
+
+
+def interval_s(host: Host) -> float:
+    """Each heartbeat and each partial output is a database write, so they come less often under load."""
+    return min(max(len(host.jobs) / _JOBS_PER_SECOND_OF_INTERVAL, 1.0), _MAX_INTERVAL_S)
+
+
+def ticks_s(host: Host) -> Iterator[float]:
+    """Quick at first, so that a new step soon shows; but a step that is over in an instant writes nothing."""
+    for share in itertools.chain((0.2, 0.3, 0.5), itertools.repeat(1.0)):
+        yield share * interval_s(host) if len(host.jobs) <= _JOBS_PER_SECOND_OF_INTERVAL else interval_s(host)
+
+
+class Job:
+    run: OpenRun
+    task: asyncio.Task[Any]
+
+    def __init__(self, host: Host, ticket: str, pulse: Pulse, claimed_ms: int) -> None:
+        self.host, self.ticket, self.pulse = host, ticket, pulse
+        self.claim = Attempt(
+            token=secrets.token_hex(8), worker=host.name, incarnation=host.incarnation.id, claimed_ms=claimed_ms
+        )
+        self.attempt: Attempt | None = None
+        self.activities = 0
+        """How many activities wait for it."""
+        self.has_effect = False
+        self.halted: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self.tickets_before: int | None = None
+        """Once it has ended its step: the last ticket that was not issued because of that."""
+        self._keeping: asyncio.Task[None] | None = None
+        self._kept_revision, self._keep_after_s = 0, 0.0
+
+    def halt(self, reason: str) -> None:
+        if not self.halted.done():
+            self.halted.set_result(reason)
+
+    def review(self, state: State) -> None:
+        """Stop if the run no longer wants this step from this job."""
+        step, turn = state.steps.get(self.ticket), state.head.turn
+        if step is None or (step.attempt and step.attempt.token != self.claim.token):
+            self.halt(SUPERSEDED)
+        elif turn and turn.stop and turn.stop.at_once:
+            self.halt(turn.stop.reason)
+
+    async def look_again(self) -> None:
+        if run := getattr(self, "run", None):
+            with suppress(OutlastError):
+                self.review(await run.journal.refresh())
+
+    async def wait_for(self, work: asyncio.Future[Any], timeout_s: float | None = None) -> None:
+        """Until `work` is done, the job is halted, or the time is up."""
+        await asyncio.wait([work, self.halted], timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+
+    async def wait_until(self, at_ms: int, owner: str) -> None:
+        with self.pulse.waiting_on(owner):
+            while not self.halted.done() and (left_ms := at_ms - now_ms()) > 0:
+                await asyncio.wait([self.halted], timeout=min(left_ms / 1000, 5))  # The wall clock may jump.
+
+    async def prepare(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Do what comes before the claim, and give up on it if the job is halted."""
+        errand = Errand(work, None)
+        await self.wait_for(errand.result)
+        if not errand.result.done():
+            errand.stop()
+            raise HaltedError
+        return errand.result.result()
+
+    async def start(self, rule: Callable[[Change], Attempt | None]) -> Attempt:
+        if not self.halted.done() and not self.host.draining:
+            self.pulse.phase, self.pulse.subphase = "starting", None
+            self.attempt = await self.run.journal.transact(rule, self.pulse.waiting_on)
+        if self.attempt is None:
+            raise HaltedError
+        return self.attempt
+
+    async def watch(self, work: asyncio.Future[Any], *, timeout_s: float | None, stop_on_stall: bool) -> str | None:
+        """Wait for `work`, keeping its partial output. Returns why it must be stopped, or None when it is done."""
+        deadline_s = time.monotonic() + (timeout_s or float("inf"))
+        for tick_s in ticks_s(self.host):
+            await self.wait_for(work, min(tick_s, max(deadline_s - time.monotonic(), 0)))
+            if work.done():
+                break
+            if self.halted.done():
+                return self.halted.result()
+            if time.monotonic() >= deadline_s:
+                return "timeout"
+            if stop_on_stall and self.pulse.is_stalled:
+                return "stalled"
+            if self._keeping is None or self._keeping.done():
+                self._keeping = asyncio.create_task(self._keep_up())
+        return None
+
+    async def _keep_up(self) -> None:
+        """Runs beside `watch`, so that a slow store delays no timeout or interrupt."""
+        assert self.attempt is not None
+        revision = self.pulse.revision
+        is_due = revision != self._kept_revision and time.monotonic() >= self._keep_after_s
+        if is_due and (partial := self.pulse.partial()):
+            with suppress(StoreError):
+                await off_loop(self.run.stored.put_partial, self.attempt.step, revision, partial)
+                self._kept_revision = revision
+                self._keep_after_s = time.monotonic() + len(partial.dump()) / _PARTIAL_CHARS_PER_SECOND
+        if not self.activities:  # No activity is left for a cancellation to come through.
+            await self.look_again()
+
+    async def end(self, result: StepResult) -> bool:
+        """End the step with `result`. False if someone else has already ended it."""
+        assert self.attempt is not None
+
+        def rule(change: Change) -> int | None:
+            if not change.state.holds(self.ticket, self.claim.token):
+                return None
+            end_step(change, self.ticket, result)
+            advance(change)
+            return change.base.head.tickets
+
+        self.pulse.phase = "storing"
+        self.tickets_before = await self.run.journal.transact(rule, self.pulse.waiting_on)
+        if self._keeping:
+            await self._keeping
+            with suppress(StoreError):
+                await off_loop(self.run.stored.drop_partial, self.attempt.step)
+        return self.tickets_before is not None

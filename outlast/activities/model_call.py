@@ -1,0 +1,160 @@
+"""One call of a model: build the request, stream the reply, and rule on the tool calls in it."""
+
+import asyncio
+import difflib
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from outlast.activities.errand import Errand
+from outlast.activities.host import OpenRun
+from outlast.activities.job import Job
+from outlast.activities.outputs import find_tool, read_output
+from outlast.core.base import MAX_CALLS_PER_REPLY
+from outlast.core.content import File, Image, Message, Reply, ToolCall, ToolResult
+from outlast.core.events import timestamp
+from outlast.core.spec import AgentSpec
+from outlast.core.state import State, Step
+from outlast.core.steps import Lost, ModelFailed, Replied, StepResult, Verdict, start_model_call
+from outlast.core.text import clean, clip, parse_arguments
+from outlast.errors import DamagedError, OutlastError
+from outlast.models.base import Model, ModelError, ModelRequest
+from outlast.store import feed
+from outlast.store.journal import insist
+from outlast.tools.context import ToolError
+from outlast.tools.tool import decide
+
+_MAX_ERROR_CHARS = 2000
+_MAX_PREVIEW_CHARS = 20_000
+
+
+async def call_model(job: Job, step: Step) -> None:
+    run, pulse, turn = job.run, job.pulse, job.run.journal.state.head.turn
+    assert turn is not None
+    spec = await run.spec(turn.spec)
+    choice = spec.models[turn.model]
+    pulse.label = choice.name
+    if step.not_before_ms:
+        pulse.phase, pulse.subphase = "waiting", f"next try at {timestamp(step.not_before_ms)}"
+        why = "the rate limit of {}" if turn.last_failure == "rate_limit" else "{} to recover from a failed call"
+        await job.wait_until(step.not_before_ms, why.format(choice.name))
+    attempt = await job.start(lambda change: start_model_call(change, job.ticket, job.claim, choice.name))
+    state = run.journal.state
+    pulse.begin(attempt.step, "tokens", spec.recovery.stall_after)
+    pulse.phase = "connecting"
+
+    async def work() -> Replied:
+        model = run.agent.model(choice)
+        request = await _request(job, spec, state)
+        reply = await _on(job, run.agent.is_own(model), lambda: _stream(job, model, request))
+        pulse.phase = "checking"
+        calls = [part for part in reply.parts if isinstance(part, ToolCall)]
+        if reply.finish == "length" or len(calls) > MAX_CALLS_PER_REPLY:
+            return Replied(reply)
+        return Replied(reply, [await _verdict(job, spec, state, call) for call in calls])
+
+    with feed.streaming(run.record.uid, attempt.step, pulse.text):
+        task = asyncio.create_task(work())
+        stopped = await job.watch(task, timeout_s=None, stop_on_stall=True)
+        task.cancel()
+        await job.end(_result(job, task, stopped, choice.name))
+
+
+def _result(job: Job, task: asyncio.Task[Replied], stopped: str | None, model: str) -> StepResult:
+    if stopped is None and (error := task.exception()) is None:
+        return task.result()
+    partial = job.pulse.partial()
+    if stopped == "stalled":
+        return ModelFailed("stalled", f"{model} sent nothing new for as long as `stall_after`.", partial=partial)
+    if stopped:
+        return Lost(stopped, partial=partial)
+    if isinstance(error, DamagedError):
+        raise error
+    text = str(error) if isinstance(error, ModelError | OutlastError) else f"Calling {model} raised {error!r}"
+    message = clip(job.run.redact(clean(text)), _MAX_ERROR_CHARS)
+    if isinstance(error, ModelError):
+        return ModelFailed(error.kind, message, error.retry_after_s, partial)
+    return ModelFailed("fatal", message, partial=partial)
+
+
+async def _on(job: Job, users_code: bool, work: Any) -> Any:
+    """Await `work()`, on the application's loop if it is the user's code."""
+    if not users_code:
+        return await work()
+    errand = Errand(work, job.host.app_loop)
+    try:
+        return await asyncio.shield(errand.result)
+    except asyncio.CancelledError:
+        errand.stop()
+        raise
+
+
+async def _request(job: Job, spec: AgentSpec, state: State) -> ModelRequest:
+    run, position = job.run, state.head.position
+    messages = [await _hydrated(job, each.message) if each.has_blobs else each.message for each in state.conversation]
+    return ModelRequest(
+        prompt=run.agent.prompt(spec, run.record.context),
+        messages=messages,
+        # Offered only once it is of use: until then it would cost tokens and invite mistakes.
+        tools=(*spec.tools, read_output.spec) if position.has_cut_output else spec.tools,
+        run_id=run.record.run,
+        replies=position.iteration,
+        context=run.record.context,
+    )
+
+
+async def _hydrated(job: Job, message: Message) -> Message:
+    run = job.run
+    if id(message) not in run.hydrated:
+        parts = await insist(_with_bytes, run, message.parts, waiting=job.pulse.waiting_on)
+        run.hydrated[id(message)] = message, message.model_copy(update={"parts": parts})
+    return run.hydrated[id(message)][1]
+
+
+def _with_bytes(run: OpenRun, parts: tuple[Any, ...]) -> tuple[Any, ...]:
+    loaded = []
+    for part in parts:
+        if isinstance(part, ToolResult):
+            part = part.model_copy(update={"content": _with_bytes(run, part.content)})
+        elif isinstance(part, Image | File) and part.blob:
+            part = part.model_copy(update={"data": run.stored.blob(part.blob)})
+            run.hydrated_bytes += len(part.data)
+        loaded.append(part)
+    return tuple(loaded)
+
+
+async def _stream(job: Job, model: Model, request: ModelRequest) -> Reply:
+    stream = model.stream(request)
+    try:
+        async for item in stream:
+            if isinstance(item, Reply):
+                return item
+            if item.text or item.tool:
+                job.pulse.delta(item)
+                feed.wake(job.run.record.uid)
+    finally:
+        if isinstance(stream, AsyncGenerator):
+            await stream.aclose()
+    raise ModelError(f"The stream from {model.name} ended before the reply did.", "transient")
+
+
+async def _verdict(job: Job, spec: AgentSpec, state: State, call: ToolCall) -> Verdict:
+    run = job.run
+    names = [each.name for each in spec.tools] + [read_output.name] * state.head.position.has_cut_output
+    tool = find_tool(run, call.name) if call.name in names else None
+    if tool is None:
+        close = difflib.get_close_matches(call.name, [name for name in names if name != call.name], n=1)
+        hint = f"Did you mean {close[0]}?" if close else f"The tools are: {', '.join(names) or 'none'}."
+        return Verdict("invalid", f"There is no tool named {clip(call.name, 100)!r}. {hint}")
+    try:
+        kwargs = tool.validate(parse_arguments(call.arguments))
+    except ToolError as error:
+        return Verdict("invalid", clean(str(error)))
+    except ValueError as error:
+        return Verdict("invalid", f"The arguments are not a JSON object ({error}). Call {tool.name} again.")
+    ctx, rule = job.host.context(run, "", job.pulse), run.agent.approval(spec, call.name)
+    policy = await _on(job, callable(rule), lambda: decide(rule, ctx, kwargs))
+    if policy != "ask":
+        return Verdict(policy)
+    if run.record.approve_all:
+        return Verdict("approved")
+    return Verdict("ask", clip(run.redact(await tool.preview(ctx, kwargs) or ""), _MAX_PREVIEW_CHARS))

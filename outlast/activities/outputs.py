@@ -1,0 +1,70 @@
+"""Tool output on its way into the store, and the tool with which a model pages through what was too long to show."""
+
+import re
+from collections.abc import Sequence
+from contextvars import ContextVar
+
+from outlast.activities.host import OpenRun
+from outlast.core.base import MAX_OUTPUT_BYTES, MIB
+from outlast.core.calls import Outcome
+from outlast.core.content import Content, Text
+from outlast.store.journal import Waiting, insist
+from outlast.tools.context import ToolError
+from outlast.tools.tool import Tool, tool
+
+SHOWN_CHARS = 30_000
+_PAGE_CHARS = SHOWN_CHARS - 200
+current_run: ContextVar[OpenRun] = ContextVar("current_run")
+
+
+async def store_outcome(run: OpenRun, content: Sequence[Content], is_error: bool, waiting: Waiting) -> Outcome:
+    """Put what is large into blobs, before any checkpoint refers to it."""
+    texts = [run.redact(part.text) for part in content if isinstance(part, Text)]
+    if len(texts) == len(content) and sum(map(len, texts)) <= SHOWN_CHARS:
+        return Outcome(content=tuple(Text(text=text) for text in texts), is_error=is_error)
+    return await insist(_store_large, run, "\n".join(texts), content, is_error, waiting=waiting)
+
+
+def _store_large(run: OpenRun, text: str, content: Sequence[Content], is_error: bool) -> Outcome:
+    kept: list[Content] = []
+    room_bytes = MAX_OUTPUT_BYTES
+    for part in content:
+        if not isinstance(part, Text):
+            fits = len(part.data) <= room_bytes
+            room_bytes -= len(part.data) * fits
+            left_out = f"[{part.media_type} of {len(part.data):,} bytes left out: a result may hold 64 MiB]"
+            kept.append(part if fits else Text(text=left_out))
+    if is_cut := len(text) > SHOWN_CHARS:
+        if len(data := text.encode()) > MAX_OUTPUT_BYTES:
+            text = data[:MAX_OUTPUT_BYTES].decode(errors="ignore") + f"\n[cut at {MAX_OUTPUT_BYTES // MIB} MiB]"
+            data = text.encode()
+        half, name = _PAGE_CHARS // 2, run.stored.put_blob(data)
+        gap = f'{len(text) - 2 * half:,} characters left out: read_output(id="{name}", offset={half})'
+        text = f"{text[:half]}\n[… {gap} …]\n{text[-half:]}"
+    parts = [Text(text=text), *kept] if text else kept
+    return Outcome(content=run.stored.by_reference(parts), is_error=is_error, is_cut=is_cut)
+
+
+@tool(effect="read")
+def read_output(id: str, offset: int = 0, length: int = _PAGE_CHARS) -> str:
+    """Read more of a tool result that was too long to show whole.
+
+    Args:
+        id: The id given where the result was cut.
+        offset: The first character to read, counted from 0.
+        length: How many characters to read.
+    """
+    stored, name = current_run.get().stored, id.strip().lower()
+    if not re.fullmatch(r"[0-9a-f]{32}", name) or not stored.has_blob(name):
+        raise ToolError("No stored output has that id. Copy it from where the result was cut.")
+    text = stored.blob(name).decode(errors="replace")
+    if not 0 <= offset < len(text):
+        raise ToolError(f"The output has {len(text):,} characters, so `offset` must be from 0 to {len(text) - 1}.")
+    end = min(offset + min(max(length, 1), _PAGE_CHARS), len(text))
+    return text[offset:end] + (
+        f"\n[… {len(text) - end:,} more characters, from offset={end}]" if end < len(text) else ""
+    )
+
+
+def find_tool(run: OpenRun, name: str) -> Tool | None:
+    return read_output if name == read_output.name else run.agent.tool(name)

@@ -1,0 +1,138 @@
+"""What a step has done so far: the source of its heartbeats, and of the partial output that survives it."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from outlast.core.events import Partial, PartialCall
+from outlast.core.progress import Lock, Operation, Report
+from outlast.core.text import clean, one_line
+from outlast.models.base import Delta
+from outlast.store.journal import now_ms
+
+_KEPT_OUTPUT_CHARS = 8000
+_TAIL_CHARS = 200
+_DEFAULT_STALL_S = 120.0
+
+
+class Pulse:
+    """Tools write to it from their own threads. Each field is replaced whole or appended to, so it needs no lock."""
+
+    def __init__(self, operation: Operation) -> None:
+        self.operation: Operation = operation
+        self.phase = "loading"
+        self.subphase: str | None = None
+        self.label: str | None = None
+        self.redact: Callable[[str], str] = str
+        self.revision = 0
+        """Grows with the partial output."""
+        self._locks: list[Lock] = []
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._calls: dict[int, tuple[str, list[str]]] = {}
+        self._output = ""
+        self.begin(None, "steps", _DEFAULT_STALL_S)
+
+    def begin(self, step: str | None, units: str, stall_after_s: float) -> None:
+        self._step, self._units, self._stall_after_s = step, units, stall_after_s
+        self._current: float = 0
+        self._total: float | None = None
+        self._counts_itself = False
+        self._started_ms = now_ms()
+        self._advance()
+
+    def _advance(self) -> None:
+        self._advanced_ms, self._advanced_s, self._excused_s = now_ms(), time.monotonic(), 0.0
+        self.revision += 1
+
+    def progress(self, current: float, total: float | None, units: str) -> None:
+        if not math.isfinite(current):
+            return
+        if not self._counts_itself:
+            self._counts_itself, self._current = True, 0
+        self._units = one_line(clean(str(units)), 40)
+        self._total = _number(total) if total is not None and math.isfinite(total) else None
+        if current > self._current:
+            self._current = _number(current)
+            self._advance()
+
+    def output(self, text: str) -> None:
+        if text := str(text):
+            self._output = (self._output + text[-_KEPT_OUTPUT_CHARS:])[-_KEPT_OUTPUT_CHARS:]
+            self.revision += 1
+            if not self._counts_itself:
+                self._current, self._units = self._current + len(text), "characters"
+                self._advance()
+
+    def delta(self, delta: Delta) -> None:
+        if delta.kind == "arguments":
+            tool, pieces = self._calls.get(delta.index, ("", []))
+            self._calls[delta.index] = delta.tool or tool, pieces
+        else:
+            pieces = self._text if delta.kind == "text" else self._reasoning
+        pieces.append(delta.text)
+        self.phase = "streaming"
+        self._current += max(len(delta.text) // 4, 1)  # An estimate: providers count tokens only at the end.
+        self._advance()
+
+    @contextmanager
+    def waiting_on(self, owner: str) -> Iterator[None]:
+        lock, since_s = Lock(owner=one_line(clean(str(owner)), 300), acquired_at_ms=now_ms()), time.monotonic()
+        self._locks.append(lock)
+        try:
+            yield
+        finally:
+            self._locks.remove(lock)
+            if not self._locks:
+                self._excused_s += time.monotonic() - max(since_s, self._advanced_s)
+
+    @property
+    def is_stalled(self) -> bool:
+        return not self._locks and time.monotonic() - self._advanced_s >= self._stall_after_s + self._excused_s
+
+    def text(self) -> str:
+        """The reply so far. Half a surrogate pair at the end waits for its other half."""
+        text = "".join(self._text)
+        return clean(text[:-1] if "\ud800" <= text[-1:] <= "\udbff" else text)
+
+    def partial(self) -> Partial | None:
+        total = "" if self._total is None else f" of {self._total}"
+        partial = Partial(
+            text=self.text() or self.redact(clean(self._output)),
+            reasoning=clean("".join(self._reasoning)),
+            calls=tuple(
+                PartialCall(tool=clean(tool), arguments=clean("".join(pieces)))
+                for tool, pieces in list(self._calls.values())
+            ),
+            progress=f"{self._current}{total} {self._units}" if self._counts_itself else "",
+        )
+        return None if partial == Partial() else partial
+
+    def report(self, stale_after_s: float, private: bool) -> Report:
+        lock = next(reversed(self._locks[:]), None)
+        tail = self.redact(clean(self._output or "".join(self._text[-_TAIL_CHARS:])))[-_TAIL_CHARS:]
+        return Report(
+            operation=self.operation,
+            phase=self.phase,
+            subphase=self.subphase,
+            current=self._current,
+            # A step that has reached its total and still runs is not ready.
+            total=self._total if self._total is not None and self._current < self._total else None,
+            units=self._units,
+            started_at_ms=self._started_ms,
+            heartbeat_at_ms=now_ms(),
+            last_forward_progress_at_ms=self._advanced_ms,
+            # A wait that is over does not count toward a stall.
+            stall_threshold_ms=int((self._stall_after_s + self._excused_s) * 1000),
+            stale_threshold_ms=int(stale_after_s * 1000),
+            active_lock=lock
+            and lock.model_copy(update={"owner": "a named wait" if private else self.redact(lock.owner)}),
+            step=self._step,
+            label=self.label,
+            tail=None if private else tail or None,
+        )
+
+
+def _number(value: float) -> float:
+    return int(value) if value == int(value) else float(value)

@@ -1,0 +1,54 @@
+"""What every handle of one client shares: the store, and a connection that is made when it is first needed."""
+
+import asyncio
+from datetime import timedelta
+
+from temporalio.client import WorkflowExecutionDescription
+from temporalio.service import RPCError, RPCStatusCode
+
+from outlast.connection import Connection, connect
+from outlast.core.state import RunRecord
+from outlast.names import WORKFLOW_TYPE
+from outlast.store.base import Store
+
+RPC_TIMEOUT = timedelta(seconds=10)
+
+
+class Backend:
+    def __init__(self, store: Store, address: str | None = None) -> None:
+        self.store = store
+        self._address = address
+        self._connection: Connection | None = None
+        self._lock = asyncio.Lock()
+
+    async def connection(self) -> Connection:
+        async with self._lock:
+            if self._connection is None:
+                self._connection = await connect(self._address)
+            return self._connection
+
+    async def signal(self, record: RunRecord, name: str, command_id: str = "") -> None:
+        """Tell the run's workflow to look in the store, starting it if it is not open."""
+        connection = await self.connection()
+        with connection.explained(f"The command is stored, and `outlast resume {record.run}` has it applied."):
+            await connection.temporal.start_workflow(
+                WORKFLOW_TYPE,
+                {"uid": record.uid},
+                id=record.run,
+                task_queue=record.task_queue,
+                start_signal=name,
+                start_signal_args=[{"id": command_id, "stored": True}],
+                static_summary=f"Agent `{record.agent}`",
+                rpc_timeout=RPC_TIMEOUT,
+            )
+
+    async def describe(self, run: str) -> WorkflowExecutionDescription | None:
+        """None if Temporal has no workflow for the run, or has forgotten it."""
+        connection = await self.connection()
+        with connection.explained():
+            try:
+                return await connection.temporal.get_workflow_handle(run).describe(rpc_timeout=RPC_TIMEOUT)
+            except RPCError as error:
+                if error.status != RPCStatusCode.NOT_FOUND or error.message.lower().startswith("namespace"):
+                    raise
+                return None

@@ -1,0 +1,207 @@
+"""The client: sends messages, and finds runs."""
+
+import asyncio
+import hashlib
+import json
+import os
+import re
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self, get_args
+
+from outlast.client.backend import Backend
+from outlast.client.operations import Pollers
+from outlast.client.run import Run, Turn, make_command
+from outlast.client.status import Status, stored_status, with_present
+from outlast.core.base import ID_PATTERN, MIB
+from outlast.core.commands import Command
+from outlast.core.content import File, Image
+from outlast.core.state import RunRecord
+from outlast.core.summary import RunState, triage
+from outlast.core.text import clean, clean_json, one_line
+from outlast.errors import DamagedError, UsageError
+from outlast.names import queue_of
+from outlast.store.base import Store, off_loop, open_store
+from outlast.store.glance import glance
+from outlast.store.journal import now_ms
+from outlast.store.runs import Sent, StoredRun
+
+if TYPE_CHECKING:
+    from outlast.agent import Agent
+
+_DESCRIBES_AT_ONCE = 32
+
+
+class Client:
+    """Get one from `Client.connect()` or `outlast.local()`."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    @classmethod
+    async def connect(cls, address: str | None = None, *, store: str | None = None) -> Self:
+        """Use the cluster at `address` or in Temporal's client configuration; with neither, the local server.
+
+        `store` stands in for OUTLAST_STORE. It must be the store that the workers use.
+        """
+        client = cls(Backend(await off_loop(open_store, store), address))
+        try:
+            await client._backend.connection()
+        except BaseException:
+            await client.close()
+            raise
+        return client
+
+    async def close(self) -> None:
+        await off_loop(self._backend.store.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self.close()
+
+    def run(self, id: str) -> Run:
+        return Run(self._backend, checked_id(id))
+
+    async def send(
+        self,
+        agent: "Agent | str",
+        message: str,
+        *,
+        run: str | None = None,
+        attachments: Sequence[Image | File] = (),
+        command_id: str | None = None,
+        by: str | None = None,
+        context: Mapping[str, Any] | None = None,
+        workspace: str | os.PathLike[str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        task_queue: str | None = None,
+    ) -> Turn:
+        """Start a run or continue one. Returns once the message is durable.
+
+        With a `command_id`, sending again is safe and returns the same turn. `context`, `workspace`, `labels` and
+        `task_queue` are fixed when the run is created; giving a different one later is an error.
+        """
+        command = make_command("send", command_id, by, text=message, attachments=tuple(attachments))
+        name = agent.strip() if isinstance(agent, str) else agent.name
+        wanted = new_record(name, run, task_queue or self._queue_for(name), workspace, context, labels)
+        await self._backend.connection()
+        stored = await off_loop(StoredRun.create, self._backend.store, wanted)
+        given = {"agent": name, "context": context, "workspace": workspace, "labels": labels, "task_queue": task_queue}
+        for field in (field for field, value in given.items() if value is not None):
+            if getattr(stored.record, field) != getattr(wanted, field):
+                raise UsageError(
+                    f"Run {wanted.run} exists with another {field}, which cannot change. Use a new run id."
+                )
+        return await self._deliver(stored, command, may_be_repeat=command_id is not None)
+
+    def _queue_for(self, agent: str) -> str:
+        return queue_of(agent)
+
+    async def _deliver(self, stored: StoredRun, command: Command, *, may_be_repeat: bool) -> Turn:
+        command, after_version, is_applied = await off_loop(_store_message, stored, command, may_be_repeat)
+        if not (is_applied and (await off_loop(glance, stored)).summary.is_terminal):
+            await self._backend.signal(stored.record, "send", command.id)
+        return Turn(Run(self._backend, stored.record.run, stored), command.id, after_version)
+
+    async def runs(
+        self,
+        *,
+        all: bool = False,
+        states: Collection[str] = (),
+        agent: str | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> list[Status]:
+        """Open runs in triage order; with `all`, or if `states` asks for them, ended ones too. Long text is clipped."""
+        if unknown := set(states) - set(get_args(RunState)):
+            raise UsageError(f"There is no state {one_line(min(unknown), 40)}. Use {', '.join(get_args(RunState))}.")
+        found = await off_loop(_stored_statuses, self._backend.store, agent, labels or {})
+        pollers, slots = Pollers(self._backend), asyncio.Semaphore(_DESCRIBES_AT_ONCE)
+
+        async def now(status: Status) -> Status:
+            async with slots:
+                return await with_present(self._backend, status, pollers)
+
+        wanted = [status for status, is_open in found if is_open or all or states]
+        statuses = await asyncio.gather(*map(now, wanted))
+        return [status for status in statuses if not states or status.state in states]
+
+
+def checked_id(run: str) -> str:
+    if not isinstance(run, str) or not re.fullmatch(ID_PATTERN, run.strip()):
+        raise UsageError(f"{one_line(repr(run), 60)} is not a run id. One has 1 to 200 letters, digits and `._:-`.")
+    return run.strip()
+
+
+def new_record(
+    agent: str,
+    run: str | None,
+    task_queue: str,
+    workspace: str | os.PathLike[str] | None,
+    context: Mapping[str, Any] | None,
+    labels: Mapping[str, str] | None,
+) -> RunRecord:
+    if not re.fullmatch(r"[A-Za-z0-9._-]{1,64}", agent):
+        raise UsageError(
+            f"{one_line(repr(agent), 60)} is not an agent's name. One has 1 to 64 letters, digits and `._-`."
+        )
+    try:
+        text = json.dumps(clean_json(dict(context or {})), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"`context` must be a JSON object: {error}. Put live objects in the worker's `deps`."
+        ) from None
+    if len(text) + len(str(labels)) > MIB:
+        raise UsageError("`context` and `labels` may hold 1 MiB together. Pass a reference to anything larger.")
+    uid = secrets.token_hex(8)
+    return RunRecord(
+        run=f"{agent}-{uid[:8]}" if run is None else checked_id(run),
+        uid=uid,
+        agent=agent,
+        task_queue=task_queue,
+        created_at_ms=now_ms(),
+        workspace=None if workspace is None else str(Path(workspace).expanduser().absolute()),
+        context=json.loads(text),
+        labels={clean(str(name)): clean(str(value)) for name, value in (labels or {}).items()},
+    )
+
+
+def _store_message(stored: StoredRun, command: Command, may_be_repeat: bool) -> tuple[Command, int, bool]:
+    """The command as stored, the version after which it lands, and whether it already has."""
+    command = command.model_copy(update={"attachments": stored.by_reference(command.attachments)})
+    version = stored.checkpoints.newest_version()
+    if may_be_repeat:
+        digest = hashlib.sha256(command.model_dump_json(include={"text", "attachments"}).encode()).hexdigest()
+        first = stored.first_sent(command.id, Sent(digest=digest, after_version=version))
+        if first.digest != digest:
+            raise MessageConflictError(f"Run {stored.record.run} has had another message with the id {command.id}.")
+        if first.after_version < version and command.id in stored.checkpoints.load().state.applied:
+            return command, first.after_version, True
+        version = first.after_version
+    stored.put_command(command)
+    return command, version, False
+
+
+class MessageConflictError(UsageError):
+    """A command id was used again for different content."""
+
+
+def _stored_statuses(store: Store, agent: str | None, labels: Mapping[str, str]) -> list[tuple[Status, bool]]:
+    """Each run, and whether it is open. One that cannot be read is listed as an error, and counts as open."""
+    found: list[tuple[Status, bool, int]] = []
+    for run in StoredRun.ids(store):
+        name = ""
+        try:
+            stored = StoredRun.open(store, run)
+            name = stored.record.agent
+            if agent in (None, name) and labels.items() <= stored.record.labels.items():
+                seen = glance(stored)
+                found.append((stored_status(stored.record, seen), not seen.summary.is_terminal, seen.updated_ms))
+        except DamagedError as error:
+            found.append((Status(run=run, agent=name, state="error", error=str(error)), True, 0))
+    return [(status, is_open) for status, is_open, _ in triage(found, lambda each: (each[0].state, each[2]))]

@@ -1,0 +1,126 @@
+"""Reading a run's log from the store, as it stands or as it grows."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from outlast.client.backend import Backend
+from outlast.client.status import is_open, no_workflow, parked_because
+from outlast.core.events import Event, timestamp
+from outlast.core.summary import ACTIVE, Summary
+from outlast.errors import OutlastError
+from outlast.store import feed
+from outlast.store.base import off_loop
+from outlast.store.journal import now_ms
+from outlast.store.runs import StoredRun
+
+Until = Literal["now", "blocked", "ended"]
+_VERSIONS_PER_READ = 256
+_POLL_S = (0.02, 0.25)
+_BETWEEN_READS_S = 0.02
+_CHECK_EVERY_S = 2
+
+
+@dataclass(frozen=True)
+class _Page:
+    events: list[Event]
+    version: int
+    summary: Summary
+    is_last: bool
+    has_commands: bool
+    text: str
+    """Of the reply that is streaming."""
+
+
+def _read(stored: StoredRun, after_version: int, with_text: bool) -> _Page:
+    has_commands, newest = stored.has_commands(), stored.checkpoints.newest_version()
+    last = min(newest, after_version + _VERSIONS_PER_READ)
+    read = list(stored.checkpoints.between(min(after_version, max(last - 1, 0)), last))
+    summary = read[-1].header.summary if read else Summary(state="starting")
+    events = [event for each in read if each.header.version > after_version for event in each.events(stored.record)]
+    text = None
+    if with_text and summary.streaming and last == newest:
+        text = feed.live_text(stored.record.uid, summary.streaming)
+        if text is None and (partial := stored.partial(summary.streaming)):
+            text = partial.text
+    return _Page(events, last, summary, last == newest, has_commands, text or "")
+
+
+class _Deltas:
+    """Hands out each reply's text once, whether it comes from the stream or from the step's end."""
+
+    def __init__(self, run: str) -> None:
+        self._run, self._step, self._offset = run, "", 0
+
+    def up_to(self, text: str, step: str, turn: int | None, seq: int) -> Iterator[Event]:
+        if step != self._step:
+            self._step, self._offset = step, 0
+        if len(text) > self._offset:
+            offset, self._offset = self._offset, len(text)
+            place = {"id": f"{step}+{offset}", "seq": seq, "run": self._run, "turn": turn, "at": timestamp(now_ms())}
+            yield Event.model_validate(
+                place | {"type": "text.delta", "step": step, "offset": offset, "text": text[offset:]}
+            )
+
+
+async def follow(
+    backend: Backend, stored: StoredRun, *, version: int, after: int, until: Until, deltas: bool
+) -> AsyncGenerator[Event]:
+    """The events past checkpoint `version` and past `seq` number `after`. A delta has the `seq` of the event before."""
+    text, watchdog, poll_s = _Deltas(stored.record.run), _Watchdog(backend, stored.record.run), _POLL_S[0]
+    with feed.listening(stored.record.uid) as changed:
+        while True:
+            changed.clear()
+            page = await off_loop(_read, stored, version, deltas)
+            summary = page.summary
+            for event in (event for event in page.events if event.seq > after):
+                if deltas and event.type == "step.ended" and event.kind == "model_call" and event.step:
+                    whole = event.text or (event.partial.text if event.partial else "")
+                    for delta in text.up_to(whole, event.step, event.turn, event.seq - 1):
+                        yield delta
+                yield event
+            if summary.streaming and summary.events >= after:
+                for delta in text.up_to(page.text, summary.streaming, summary.turn, summary.events):
+                    yield delta
+            has_moved, version = page.version > version, page.version
+            if not page.is_last:
+                continue
+            is_busy = page.has_commands or summary.state in ACTIVE
+            if until == "now" or (not is_busy and (until == "blocked" or summary.is_terminal)):
+                return
+            await watchdog.check(is_stuck=is_busy and not has_moved)
+            poll_s = _POLL_S[0] if has_moved else min(poll_s * 1.5, _POLL_S[1])
+            await asyncio.sleep(_BETWEEN_READS_S)  # A fast run is read in batches, and is not slowed by its reader.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(changed.wait(), poll_s)
+
+
+class _Watchdog:
+    """Ends the wait for a run that no worker could move: one that is parked, or has lost its workflow."""
+
+    def __init__(self, backend: Backend, run: str) -> None:
+        self._backend, self._run = backend, run
+        self._quiet_since_s = time.monotonic()
+        self._asking: asyncio.Task[str | None] | None = None
+        self._last_problem: str | None = None
+
+    async def check(self, is_stuck: bool) -> None:
+        if not is_stuck:
+            self._quiet_since_s, self._asking, self._last_problem = time.monotonic(), None, None
+        elif self._asking and self._asking.done():
+            problem, self._asking, self._quiet_since_s = self._asking.result(), None, time.monotonic()
+            if problem and problem == self._last_problem:  # Seen twice, so not a command between store and signal.
+                raise OutlastError(f"Run {self._run} cannot go on. {problem}")
+            self._last_problem = problem
+        elif not self._asking and time.monotonic() - self._quiet_since_s > _CHECK_EVERY_S:
+            self._asking = asyncio.create_task(self._ask())
+
+    async def _ask(self) -> str | None:
+        try:
+            description = await self._backend.describe(self._run)
+        except OutlastError:
+            return None  # The server may come back, and the run with it.
+        return await parked_because(description) if description and is_open(description) else no_workflow(self._run)

@@ -1,0 +1,132 @@
+"""From the pending activities in Temporal's Describe to progress snapshots."""
+
+import asyncio
+from typing import Any, cast
+
+from pydantic import ValidationError
+from temporalio.api.enums.v1 import PendingActivityState, TaskQueueType
+from temporalio.api.taskqueue.v1 import TaskQueue
+from temporalio.api.workflow.v1 import PendingActivityInfo
+from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.client import WorkflowExecutionDescription
+
+from outlast.client.backend import RPC_TIMEOUT, Backend
+from outlast.core.events import timestamp
+from outlast.core.progress import Operation, Report, Snapshot, resolve
+from outlast.home import home
+from outlast.incarnations import Incarnations
+from outlast.names import ACTIVITY_PREFIX
+from outlast.store.journal import now_ms
+
+_POLLER_SILENCE_MS = 75_000
+"""A worker renews its long poll every minute. Temporal goes on listing a dead one for five."""
+_FIRST_BEAT_MS = 5000
+_UNITS = {"model_call": "tokens", "tool_call": "items"}
+
+
+class Pollers:
+    """Whether any worker serves a task queue. Each queue is asked about once, so make a new one for each look."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._answers: dict[str, asyncio.Task[bool]] = {}
+
+    async def serve(self, queue: str) -> bool:
+        if queue not in self._answers:
+            self._answers[queue] = asyncio.create_task(self._ask(queue))
+        return await self._answers[queue]
+
+    async def _ask(self, queue: str) -> bool:
+        connection, here = await self._backend.connection(), Incarnations(home())
+        if here.serving(queue, "alive"):
+            return True
+        request = DescribeTaskQueueRequest(
+            namespace=connection.temporal.namespace,
+            task_queue=TaskQueue(name=queue),
+            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
+        )
+        with connection.explained():
+            answer = await connection.temporal.workflow_service.describe_task_queue(request, timeout=RPC_TIMEOUT)
+        return any(
+            now_ms() - poller.last_access_time.ToMilliseconds() < _POLLER_SILENCE_MS
+            and here.fate(poller.identity.rpartition("/")[2]) != "dead"
+            for poller in answer.pollers
+            if not connection.server or not here.can_tell
+        )
+
+
+async def operations_of(
+    backend: Backend, description: WorkflowExecutionDescription, pollers: Pollers
+) -> list[Snapshot]:
+    raw, queue = description.raw_description, description.task_queue
+    pending = sorted(raw.pending_activities, key=lambda each: each.activity_id.zfill(12))
+    # One that the workflow has given up on stays listed until it times out.
+    wanted = [each for each in pending if each.state != PendingActivityState.PENDING_ACTIVITY_STATE_CANCEL_REQUESTED]
+    snapshots = [await _snapshot(backend, each, queue, pollers) for each in wanted or pending]
+    if not snapshots:
+        snapshots.append(resolve(None, 0).model_copy(update={"detail": await _why_not_begun(queue, pollers)}))
+    return snapshots
+
+
+async def _snapshot(backend: Backend, info: PendingActivityInfo, queue: str, pollers: Pollers) -> Snapshot:
+    operation = cast(Operation, info.activity_type.name.removeprefix(ACTIVITY_PREFIX))
+    units, failure = _UNITS.get(operation, "steps"), info.last_failure
+    is_begun = info.state != PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED and info.HasField(
+        "last_started_time"
+    )
+    report, detail = await _report(backend, info), None
+    if is_begun and (report is None or report.heartbeat_at_ms < info.last_started_time.ToMilliseconds()):
+        report = _before_first_beat(operation, units, info.last_started_time.ToMilliseconds())
+    if info.paused:
+        detail = "Its activity is paused in Temporal. `temporal activity unpause` lets it go on."
+    elif not is_begun:
+        detail = await _why_not_begun(queue, pollers)
+    if info.HasField("last_failure") and not failure.HasField("timeout_failure_info"):
+        at_ms = info.next_attempt_schedule_time.ToMilliseconds()
+        then = f"It is tried again at {timestamp(at_ms)}." if at_ms else detail or "It is being tried again."
+        report, detail = report if is_begun else None, f"Its last attempt failed: {failure.message} {then}"
+    elif info.HasField("last_failure") and not is_begun and report is None:
+        report = _before_first_beat(operation, units, info.scheduled_time.ToMilliseconds() - _FIRST_BEAT_MS - 1)
+    return resolve(report, now_ms(), operation=operation, units=units).model_copy(update={"detail": detail})
+
+
+async def _why_not_begun(queue: str, pollers: Pollers) -> str:
+    if await pollers.serve(queue):
+        return f"It is queued for a worker on the task queue {queue}."
+    return f"No worker polls the task queue {queue}."
+
+
+async def _report(backend: Backend, info: PendingActivityInfo) -> Report | None:
+    """The newest report, with its clocks moved from the worker's time to the server's."""
+    if not info.heartbeat_details.payloads:
+        return None
+    converter = (await backend.connection()).temporal.data_converter
+    try:
+        report = Report.model_validate((await converter.decode(info.heartbeat_details.payloads))[0])
+    except ValidationError:
+        return None
+    if not info.HasField("last_heartbeat_time"):
+        return report
+    shift_ms = info.last_heartbeat_time.ToMilliseconds() - report.heartbeat_at_ms
+    moved: dict[str, Any] = {
+        name: getattr(report, name) + shift_ms
+        for name in ("started_at_ms", "heartbeat_at_ms", "last_forward_progress_at_ms")
+    }
+    if lock := report.active_lock:
+        moved["active_lock"] = lock.model_copy(update={"acquired_at_ms": lock.acquired_at_ms + shift_ms})
+    return report.model_copy(update=moved)
+
+
+def _before_first_beat(operation: Operation, units: str, started_ms: int) -> Report:
+    """A step sends nothing in its first moments. Being picked up is its first sign of life."""
+    return Report(
+        operation=operation,
+        phase="starting",
+        current=0,
+        units=units,
+        started_at_ms=started_ms,
+        heartbeat_at_ms=started_ms,
+        last_forward_progress_at_ms=started_ms,
+        stall_threshold_ms=_FIRST_BEAT_MS + 1,
+        stale_threshold_ms=_FIRST_BEAT_MS,
+    )

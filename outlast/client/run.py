@@ -1,0 +1,188 @@
+"""Handles to a run and to one of its turns."""
+
+import secrets
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from outlast.client.backend import Backend
+from outlast.client.follow import Until, follow
+from outlast.client.operations import Pollers
+from outlast.client.status import Status, stored_status, with_present
+from outlast.connection import whoami
+from outlast.core.base import MAX_MESSAGE_BYTES, MIB
+from outlast.core.commands import Command, CommandType, first_problem
+from outlast.core.events import Event
+from outlast.core.steering import objection
+from outlast.errors import TurnError, UsageError
+from outlast.store.base import off_loop
+from outlast.store.glance import glance
+from outlast.store.runs import StoredRun
+
+
+def make_command(type: CommandType, command_id: str | None, by: str | None, **fields: Any) -> Command:
+    given = {name: value for name, value in fields.items() if value is not None}
+    texts = [value for value in (*given.values(), by) if isinstance(value, str)]
+    size_bytes = sum(len(text.encode(errors="replace")) for text in texts)
+    size_bytes += sum(len(getattr(part, "data", b"")) for part in given.get("attachments", ()))
+    if size_bytes > MAX_MESSAGE_BYTES:
+        raise UsageError(
+            f"A message may hold {MAX_MESSAGE_BYTES // MIB} MiB, and this one has {size_bytes / MIB:.1f}. "
+            "Put the content in the workspace and name the file."
+        )
+    try:
+        command_id = secrets.token_hex(8) if command_id is None else command_id
+        return Command(id=command_id, type=type, by=by or whoami(), sent_ns=time.time_ns(), **given)
+    except ValidationError as error:
+        if error.errors()[0]["loc"] == ("id",):
+            raise UsageError("A command id has 1 to 200 letters, digits and `._:-`.") from None
+        raise UsageError(f"Cannot {type}: {first_problem(error)}.") from None
+
+
+class Run:
+    """Each command returns once it is durable, and is applied once, whether or not a worker is up.
+
+    `by` and `why` go into the log. A command that is repeated with the same `command_id` is applied once.
+    """
+
+    def __init__(self, backend: Backend, id: str, stored: StoredRun | None = None) -> None:
+        self.id = id
+        self._backend, self._found = backend, stored
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id}>"
+
+    async def _stored(self) -> StoredRun:
+        self._found = self._found or await off_loop(StoredRun.open, self._backend.store, self.id)
+        return self._found
+
+    async def status(self) -> Status:
+        stored = await self._stored()
+        seen = await off_loop(lambda: glance(stored, whole=True))
+        return await with_present(self._backend, stored_status(stored.record, seen), Pollers(self._backend))
+
+    async def events(self, *, after: int = 0, until: Until = "now", deltas: bool = False) -> AsyncGenerator[Event]:
+        """The log, from the event after `seq` number `after`.
+
+        `until` is `now`, `blocked` (go on until the run waits for a person or ends) or `ended`.
+        """
+        if until not in ("now", "blocked", "ended"):
+            raise UsageError('`until` must be "now", "blocked" or "ended".')
+        stored = await self._stored()
+        version = await off_loop(stored.checkpoints.version_before, after)
+        async with aclosing(
+            follow(self._backend, stored, version=version, after=after, until=until, deltas=deltas)
+        ) as log:
+            async for event in log:
+                yield event
+
+    async def wait(self, until: Literal["blocked", "ended"] = "blocked") -> Status:
+        """Wait until the run needs a person or has ended; or with `until="ended"`, only until it has ended."""
+        seen = await off_loop(glance, await self._stored())
+        async for _ in self.events(after=seen.summary.events, until=until):
+            pass
+        return await self.status()
+
+    async def interrupt(self, *, why: str = "", by: str | None = None, command_id: str | None = None) -> None:
+        """End the turn now, keeping its partial output. A message that is already queued starts the next."""
+        await self._command("interrupt", command_id, by, why=why)
+
+    async def cancel(self, *, why: str = "", by: str | None = None, command_id: str | None = None) -> None:
+        """End the turn now, and fail the queued messages."""
+        await self._command("cancel", command_id, by, why=why)
+
+    async def pause(self, *, why: str = "", by: str | None = None, command_id: str | None = None) -> None:
+        """Let running steps finish, and start no more until `resume`."""
+        await self._command("pause", command_id, by, why=why)
+
+    async def resume(self, *, by: str | None = None, command_id: str | None = None) -> None:
+        """Unpause the run. This also starts its workflow again if Temporal has none open for it."""
+        await self._command("resume", command_id, by)
+
+    async def approve(self, call: str, *, why: str = "", by: str | None = None, command_id: str | None = None) -> None:
+        await self._command("approve", command_id, by, call=call, why=why)
+
+    async def deny(self, call: str, *, why: str = "", by: str | None = None, command_id: str | None = None) -> None:
+        """The model is told `why`."""
+        await self._command("deny", command_id, by, call=call, why=why)
+
+    async def resolve(
+        self,
+        call: str,
+        outcome: Literal["done", "failed", "retry"],
+        *,
+        result: str = "",
+        why: str = "",
+        by: str | None = None,
+        command_id: str | None = None,
+    ) -> None:
+        """Settle an uncertain call: it took effect, it did not, or it is to be dispatched again."""
+        pending = (await off_loop(glance, await self._stored())).summary.pending
+        step = next((each.step for each in pending if each.call == call.strip().lower() and each.step), "unknown")
+        await self._command("resolve", command_id, by, call=call, outcome=outcome, step=step, text=result, why=why)
+
+    async def extend(self, *, steps: int | None = None, by: str | None = None, command_id: str | None = None) -> None:
+        """Give a run that is at its limit `steps` more model calls; by default, as many as it had."""
+        await self._command("extend", command_id, by, steps=steps)
+
+    async def _command(self, type: CommandType, command_id: str | None, by: str | None, **fields: Any) -> None:
+        if "call" in fields:
+            fields["call"] = fields["call"].strip().lower()
+        command, stored = make_command(type, command_id, by, **fields), await self._stored()
+        problem = objection(command, (await off_loop(glance, stored)).summary)
+        is_repeat = await off_loop(_was_sent, stored, command_id) if problem and command_id else False
+        if problem and not is_repeat:
+            raise UsageError(f"Cannot {type} {self.id}: {problem}. See `outlast status {self.id}`.")
+        await self._backend.connection()  # If the server cannot be reached, nothing is left half accepted.
+        if not problem:
+            await off_loop(stored.put_command, command)
+        await self._backend.signal(stored.record, type, command.id)
+
+
+def _was_sent(stored: StoredRun, command_id: str) -> bool:
+    in_inbox = any(command.id == command_id for command in stored.commands())
+    return in_inbox or command_id in stored.checkpoints.load().state.applied
+
+
+class Turn:
+    """The turn in which the model sees a message: a new one, or the one that was under way."""
+
+    def __init__(self, run: Run, command_id: str, after_version: int) -> None:
+        self.run = run
+        self.command_id = command_id
+        self._after_version = after_version
+
+    def __repr__(self) -> str:
+        return f"<Turn of {self.run.id}, message {self.command_id}>"
+
+    async def events(self, *, after: int = 0, deltas: bool = True) -> AsyncGenerator[Event]:
+        """The turn's events until it ends, through any wait for a person.
+
+        To go on after a break, pass the last `seq` seen. A reply that was streaming then starts again at `offset` 0.
+        """
+        backend, is_mine = self.run._backend, False
+        log = follow(
+            backend, await self.run._stored(), version=self._after_version, after=0, until="ended", deltas=deltas
+        )
+        async with aclosing(log):
+            async for event in log:
+                if event.type == "command.failed" and event.command == self.command_id:
+                    raise TurnError(f"The message was not delivered to {self.run.id}: {event.reason}.")
+                is_mine = is_mine or any(said.command == self.command_id for said in event.messages or ())
+                if is_mine and event.seq + (event.type == "text.delta") > after:
+                    yield event
+                if is_mine and event.type == "turn.ended":
+                    return
+        raise TurnError(f"Run {self.run.id} ended without the message. See `outlast logs {self.run.id}`.")
+
+    async def result(self) -> str:
+        """The agent's final reply. Raises `TurnError` if the turn ends without one."""
+        async for event in self.events(deltas=False):
+            last = event
+        if last.status != "completed":
+            how = "failed" if last.status == "failed" else f"was {last.status}"
+            raise TurnError(f"Turn {last.turn} of {self.run.id} {how}: {last.detail or last.reason}")
+        return last.text or ""

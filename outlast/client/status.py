@@ -1,0 +1,97 @@
+"""A run's status: the past from the store, the present from Temporal's Describe. No worker is asked."""
+
+from typing import Any
+
+from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
+
+from outlast.client.backend import Backend
+from outlast.client.operations import Pollers, operations_of
+from outlast.core.base import Value
+from outlast.core.content import Usage
+from outlast.core.events import timestamp
+from outlast.core.progress import Snapshot, resolve
+from outlast.core.state import RunRecord
+from outlast.core.summary import ACTIVE, TERMINAL, Pending, RunState
+from outlast.names import MEMO
+from outlast.store.glance import Glance
+
+
+class Status(Value):
+    run: str
+    agent: str
+    state: RunState
+    stage: str = "main"
+    iteration: int = 0
+    turn: int = 0
+    usage: Usage = Usage()
+    operations: tuple[Snapshot, ...] = ()
+    pending: tuple[Pending, ...] = ()
+    result: str | None = None
+    error: str | None = None
+    unapplied_commands: int = 0
+    """Commands that are stored and wait for a worker."""
+    labels: dict[str, str] = {}
+    task_queue: str = ""
+    created_at: str = ""
+    updated_at: str = ""
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in ACTIVE
+
+    @property
+    def is_terminal(self) -> bool:
+        return self.state in TERMINAL
+
+    def plain(self) -> dict[str, Any]:
+        """As `outlast status --json` prints it."""
+        return self.model_dump(mode="json") | {
+            "operations": [each.plain() for each in self.operations],
+            "pending": [{"tool": None, "arguments": None} | each.plain() for each in self.pending],
+        }
+
+
+def stored_status(record: RunRecord, seen: Glance) -> Status:
+    shared = ("state", "stage", "iteration", "turn", "usage", "pending", "result", "error")
+    return Status(
+        run=record.run,
+        agent=record.agent,
+        **{name: getattr(seen.summary, name) for name in shared},
+        unapplied_commands=seen.unapplied,
+        labels=record.labels,
+        task_queue=record.task_queue,
+        created_at=timestamp(record.created_at_ms),
+        updated_at=timestamp(seen.updated_ms),
+    )
+
+
+async def with_present(backend: Backend, status: Status, pollers: Pollers) -> Status:
+    """Add what is happening now. A run that has ended needs no server."""
+    if status.is_terminal and not status.unapplied_commands:
+        return status
+    description = await backend.describe(status.run)
+    if problem := await parked_because(description):
+        return status.model_copy(update={"state": "error", "error": problem})
+    if not status.is_active and not status.unapplied_commands:
+        return status
+    if description is None or not is_open(description):
+        operations = [resolve(None, 0).model_copy(update={"detail": no_workflow(status.run)})]
+    else:
+        operations = await operations_of(backend, description, pollers)
+    return status.model_copy(update={"operations": tuple(operations)})
+
+
+def is_open(description: WorkflowExecutionDescription) -> bool:
+    return description.status in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
+
+
+def no_workflow(run: str) -> str:
+    return f"Temporal has no open workflow for it. `outlast resume {run}` starts one."
+
+
+async def parked_because(description: WorkflowExecutionDescription | None) -> str | None:
+    """Why the workflow has stopped trying, if it has. The store cannot say: it may be what is wrong."""
+    if description is None or not is_open(description):
+        return None
+    shown = await description.memo_value(MEMO, None)
+    return shown.get("problem") if isinstance(shown, dict) else None

@@ -1,0 +1,171 @@
+"""The life of a tool call: asked about, dispatched, perhaps in doubt, and given exactly one result."""
+
+from typing import Any, Literal
+
+from outlast.core.base import Value
+from outlast.core.change import Change
+from outlast.core.content import Content, Message, Text, ToolResult, attachments_of, text_of
+from outlast.core.events import Partial, shown_arguments
+from outlast.core.state import Attempt, Doubt, Entry, Stop
+from outlast.core.text import clip
+
+
+class Outcome(Value):
+    """What a tool returned or said of its failure, with large values already stored."""
+
+    content: tuple[Content, ...]
+    is_error: bool = False
+    is_cut: bool = False
+
+    @classmethod
+    def error(cls, text: str) -> "Outcome":
+        return cls(content=(Text(text=text),), is_error=True)
+
+    def shown(self) -> dict[str, Any]:
+        return {"output": text_of(self.content), "attachments": attachments_of(self.content)}
+
+
+def describe(change: Change, call_id: str) -> dict[str, Any]:
+    """The fields that name a call in an event."""
+    part = change.state.tool_call(call_id)
+    return {"call": call_id, "tool": part.name, "arguments": shown_arguments(part.arguments)}
+
+
+def give_result(change: Change, call_id: str, outcome: Outcome) -> None:
+    """Close the call. Results stand in the order of their calls, whichever comes first."""
+    state, turn = change.state, change.turn
+    del turn.calls[call_id]
+    turn.steps = {ticket: step for ticket, step in turn.steps.items() if step.call != call_id}
+    reply_at = state.last_reply()
+    order = [part.id for part in state.conversation[reply_at].message.calls]
+    answered_before = sum(other not in turn.calls for other in order[: order.index(call_id)])
+    result = ToolResult(call=call_id, content=outcome.content, is_error=outcome.is_error)
+    entry = Entry(message=Message(role="tool", parts=(result,)), has_blobs=bool(attachments_of(outcome.content)))
+    change.add(entry, at=reply_at + 1 + answered_before)
+    change.head.position.tool_calls += 1
+    change.head.position.has_cut_output |= outcome.is_cut
+
+
+def refuse(change: Change, call_id: str, status: str, reason: str, text: str, by: str = "") -> None:
+    """Answer a call that is not dispatched. It is a step in the log all the same, so that every call shows."""
+    named = describe(change, call_id)
+    step = {"step": change.next_step_id(), "kind": "tool_call"}
+    change.emit("step.started", **step, **named)
+    change.emit(
+        "step.ended", **step, call=call_id, tool=named["tool"], status=status, reason=reason, output=text, by=by
+    )
+    give_result(change, call_id, Outcome.error(text))
+
+
+def close_call(change: Change, call_id: str, stop: Stop) -> None:
+    """Give a call that is not running its result, because the turn ends."""
+    call = change.turn.calls[call_id]
+    if call.state in ("checking", "uncertain"):
+        settle(change, call_id, "unknown", by=stop.by or stop.reason)
+        return
+    if call.state == "asking":
+        change.emit("input.resolved", kind="approval", call=call_id, tool=call.tool, decision="withdrawn", by=stop.by)
+    tried = call.effect != "read" and (call.failures or call.losses)
+    text = "Not tried again, and an earlier try may have acted" if tried else "Not run"
+    refuse(change, call_id, "interrupted", stop.reason, f"{text}: the turn was stopped.", stop.by)
+
+
+def doubt(change: Change, call_id: str, why: Doubt) -> None:
+    """A write was dispatched and has no outcome. The tool's own check comes first, then the agent's policy."""
+    call = change.turn.calls[call_id]
+    call.doubt, call.state = why, "checking"
+    if not call.can_reconcile:
+        apply_uncertain_policy(change, call_id)
+
+
+def apply_uncertain_policy(change: Change, call_id: str) -> None:
+    turn = change.turn
+    policy, tool = turn.recovery.on_uncertain, turn.calls[call_id].tool
+    if policy == "ask":
+        _ask(change, call_id)
+        return
+    settle(change, call_id, "unknown", by=f"on_uncertain = {policy}")
+    if policy == "fail" and not (turn.stop and turn.stop.at_once):
+        detail = f"It is not known whether {tool} ({call_id}) took effect, and `on_uncertain` is `fail`."
+        turn.stop = Stop(status="failed", reason="uncertain", detail=detail)
+
+
+def _ask(change: Change, call_id: str) -> None:
+    call = change.turn.calls[call_id]
+    assert call.doubt is not None
+    if call.state != "uncertain":
+        call.state = "uncertain"
+        change.emit(
+            "input.requested",
+            kind="uncertain",
+            step=call.doubt.attempt.step,
+            reason=call.doubt.reason,
+            **describe(change, call_id),
+        )
+
+
+def settle(
+    change: Change,
+    call_id: str,
+    decision: Literal["done", "failed", "retry", "unknown"],
+    outcome: Outcome | None = None,
+    **logged: Any,
+) -> None:
+    """End the doubt about a call. Whoever decides, the log shows the question and the answer."""
+    _ask(change, call_id)
+    turn = change.turn
+    call = turn.calls[call_id]
+    assert call.doubt is not None
+    if decision == "unknown":
+        outcome = Outcome.error(
+            f"It is not known whether this call took effect ({call.doubt.detail or call.doubt.reason}). "
+            f"Check before you repeat it.{output_so_far(call.doubt.partial)}"
+        )
+    change.emit(
+        "input.resolved",
+        kind="uncertain",
+        call=call_id,
+        tool=call.tool,
+        step=call.doubt.attempt.step,
+        decision=decision,
+        **(outcome.shown() if outcome else {}),
+        **logged,
+    )
+    if outcome:
+        give_result(change, call_id, outcome)
+    else:
+        call.state, call.not_before_ms = "ready", 0
+        turn.steps = {ticket: step for ticket, step in turn.steps.items() if step.call != call_id}
+
+
+def record_late(change: Change, call_id: str, tool: str, attempt: Attempt, outcome: Outcome) -> None:
+    """A write that was given up for lost has finished. It answers the call unless something else has."""
+    mark = f"late:{attempt.token}"
+    if mark in change.state.applied:
+        return
+    change.state.applied += (mark,)
+    call = change.state.calls.get(call_id)
+    status = "failed" if outcome.is_error else "completed"
+    change.emit(
+        "outcome.late",
+        step=attempt.step,
+        call=call_id,
+        tool=tool,
+        status=status,
+        worker=attempt.worker,
+        **outcome.shown(),
+    )
+    if call is None or call.doubt is None or call.doubt.attempt.token != attempt.token:
+        change.head.position.has_cut_output |= outcome.is_cut
+        change.head.notes.append(
+            f"[The earlier {tool} call {call_id}, which had been given up for lost, has now {status}. "
+            f"This is what the tool returned:]\n{clip(text_of(outcome.content), 4000)}"
+        )
+    elif call.state == "ready":  # Someone chose to retry, and the second dispatch can still be spared.
+        give_result(change, call_id, outcome)
+    else:
+        settle(change, call_id, "failed" if outcome.is_error else "done", outcome, by="its late outcome")
+
+
+def output_so_far(partial: Partial | None) -> str:
+    return f"\nIts last output:\n{partial.text}" if partial and partial.text else ""

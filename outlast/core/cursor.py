@@ -1,0 +1,84 @@
+"""What passes between the workflow and its activities: references and tickets, never the conversation."""
+
+from typing import Any
+
+from outlast.core.base import Value
+from outlast.core.events import shown_arguments
+from outlast.core.spec import HEARTBEAT_TIMEOUT_S
+from outlast.core.state import State, Step, StepKind
+from outlast.core.summary import RunState, summarise
+from outlast.core.text import one_line
+
+_LABEL_CHARS = 60
+
+
+class Signal(Value):
+    """A signal that carries its own command, as JSON. Outlast's clients put theirs in the store instead."""
+
+    id: str
+    name: str
+    body: str = "null"
+    problem: str = ""
+
+
+class Commit(Value):
+    uid: str
+    version: int = 0
+    signals: tuple[Signal, ...] = ()
+
+
+class Work(Value):
+    ticket: int
+    kind: StepKind = "model_call"
+    label: str = ""
+
+
+class Cursor(Value):
+    """Where the run stands after an activity, and the steps that the workflow is to see to."""
+
+    version: int
+    work: tuple[Work, ...] = ()
+    tickets: int | None = None
+    """If set, `work` is every open step with a ticket up to this one."""
+    state: RunState = "running"
+    stage: str = "main"
+    waits_for: str = ""
+    stop: bool = False
+    heartbeat_timeout_s: float = HEARTBEAT_TIMEOUT_S
+    agent: str = ""
+    """Set by a commit if the namespace has Outlast's search attributes."""
+
+
+def cursor_of(state: State, *, after_ticket: int | None, private: bool) -> Cursor:
+    """With `after_ticket`, list only newer steps, so that N parallel calls do not put N lists of N into history."""
+    turn, summary = state.head.turn, summarise(state)
+    waits = [f"{each.kind} {each.tool or ''} ({each.call})".replace("  ", " ") for each in summary.pending]
+    return Cursor(
+        version=state.version,
+        work=tuple(
+            Work(ticket=int(ticket), kind=step.kind, label=_label(state, step, private))
+            for ticket, step in state.steps.items()
+            if int(ticket) > (after_ticket or 0)
+        ),
+        tickets=state.head.tickets if after_ticket is None else None,
+        state=summary.state,
+        stage=summary.stage,
+        waits_for=one_line(", ".join(waits), 200),
+        stop=bool(turn and turn.stop and turn.stop.at_once),
+        heartbeat_timeout_s=turn.recovery.heartbeat_timeout if turn else HEARTBEAT_TIMEOUT_S,
+    )
+
+
+def _label(state: State, step: Step, private: bool) -> str:
+    if not step.call:
+        return ""
+    call = state.tool_call(step.call)
+    return call.name if private else call_label(call.name, shown_arguments(call.arguments), _LABEL_CHARS)
+
+
+def call_label(tool: str, arguments: dict[str, Any] | str | None, max_chars: int) -> str:
+    """Such as `shell: pytest -q`."""
+    if isinstance(arguments, dict):
+        named = [arguments[name] for name in ("command", "pattern", "path") if name in arguments]
+        arguments = str(named[0]) if named else ", ".join(f"{name}={value}" for name, value in arguments.items())
+    return one_line(f"{tool}: {arguments}" if arguments else tool, max_chars)

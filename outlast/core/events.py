@@ -1,0 +1,101 @@
+"""The log of a run. A checkpoint stores the events that led to it, so the log and the state cannot disagree."""
+
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from outlast.core.base import Value
+from outlast.core.content import Usage
+from outlast.core.text import clip, parse_arguments
+
+MAX_SHOWN_ARGUMENTS_CHARS = 4000
+
+EventType = Literal[
+    "turn.started",
+    "turn.ended",
+    "step.started",
+    "step.ended",
+    "input.requested",
+    "input.resolved",
+    "command.failed",
+    "outcome.late",
+    "text.delta",
+]
+
+
+class PartialCall(Value):
+    tool: str
+    arguments: str
+    """JSON as far as the model got."""
+
+
+class Partial(Value):
+    """What a step had produced when it was cut off. For a tool, `text` is the tail of its output."""
+
+    text: str = ""
+    reasoning: str = ""
+    calls: tuple[PartialCall, ...] = ()
+    progress: str = ""
+
+
+class Said(Value):
+    """A message as the log shows it."""
+
+    command: str
+    text: str
+    by: str = ""
+    attachments: tuple[str, ...] = ()
+
+
+class Event(Value):
+    """One line of the log. Which fields are set depends on `type`; the rest are None."""
+
+    id: str = ""
+    seq: int = 0
+    type: EventType
+    run: str = ""
+    turn: int | None = None
+    at: str = ""
+    step: str | None = None
+    kind: str | None = None
+    call: str | None = None
+    tool: str | None = None
+    arguments: dict[str, Any] | str | None = None
+    effect: str | None = None
+    model: str | None = None
+    worker: str | None = None
+    messages: tuple[Said, ...] | None = None
+    status: str | None = None
+    reason: str | None = None
+    detail: str | None = None
+    text: str | None = None
+    offset: int | None = None
+    output: str | None = None
+    attachments: tuple[str, ...] | None = None
+    partial: Partial | None = None
+    usage: Usage | None = None
+    duration_ms: int | None = None
+    retry_at: str | None = None
+    preview: str | None = None
+    decision: str | None = None
+    by: str | None = None
+    command: str | None = None
+    command_type: str | None = None
+
+
+def timestamp(at_ms: int) -> str:
+    return datetime.fromtimestamp(at_ms / 1000, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def shown_arguments(text: str, max_chars: int | None = MAX_SHOWN_ARGUMENTS_CHARS) -> dict[str, Any] | str:
+    """Arguments as an object, or as written if they are not one. Long values are clipped: the reply holds them."""
+    try:
+        arguments = parse_arguments(text)
+    except ValueError:
+        return clip(text, max_chars or len(text))
+    if max_chars is None or len(text) <= max_chars:
+        return arguments
+    share = max(max_chars // max(len(arguments), 1), 40)
+    return {
+        clip(name, share): value if len(str(value)) <= share else clip(str(value), share)
+        for name, value in list(arguments.items())[: max_chars // 40]
+    }

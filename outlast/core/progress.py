@@ -1,0 +1,109 @@
+"""Alive and advancing are two clocks. `resolve` turns them into one state, for every surface."""
+
+from typing import Any, Literal
+
+from outlast.core.base import Value
+
+Operation = Literal["model_call", "tool_call", "harness_turn", "compaction", "checkpoint", "restore", "recovery"]
+Health = Literal["missing", "ready", "stale", "waiting_on_lock", "stalled", "repairing", "building"]
+HEALTHY = ("building", "repairing", "ready")
+
+_NEXT_STEP: dict[Health, str] = {
+    "missing": "start_operation",
+    "ready": "none",
+    "stale": "restart_operation",
+    "waiting_on_lock": "wait_for_lock_owner",
+    "stalled": "attach_or_wait",
+    "repairing": "wait_bounded",
+    "building": "wait_bounded",
+}
+
+
+class Lock(Value):
+    owner: str
+    acquired_at_ms: int
+
+
+class Report(Value):
+    """An activity's heartbeat details."""
+
+    operation: Operation
+    phase: str
+    subphase: str | None = None
+    current: int | float
+    total: int | float | None = None
+    units: str
+    started_at_ms: int
+    heartbeat_at_ms: int
+    last_forward_progress_at_ms: int
+    stall_threshold_ms: int
+    stale_threshold_ms: int | None = None
+    active_lock: Lock | None = None
+    step: str | None = None
+    label: str | None = None
+    tail: str | None = None
+    """The end of the partial output."""
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True)
+
+
+class Snapshot(Report):
+    elapsed_ms: int
+    since_heartbeat_ms: int
+    since_forward_progress_ms: int
+    state: Health
+    next_step: str
+    stalled: bool
+    stall_reason: str | None = None
+    detail: str | None = None
+    """What the server adds: why no worker has the step, or why its last attempt failed."""
+
+
+def resolve(
+    report: Report | None, now_ms: int, *, operation: Operation = "checkpoint", units: str = "steps"
+) -> Snapshot:
+    """`operation` and `units` describe the step if it has no report."""
+    if report is None:
+        clocks = dict.fromkeys(("started_at_ms", "heartbeat_at_ms", "last_forward_progress_at_ms"), 0)
+        absent = {"operation": operation, "phase": "absent", "current": 0, "units": units, "stall_threshold_ms": 0}
+        return _snapshot(Report.model_validate(absent | clocks), 0, "missing")
+    silent_ms, still_ms = max(now_ms - report.heartbeat_at_ms, 0), max(now_ms - report.last_forward_progress_at_ms, 0)
+    stall_ms = max(report.stall_threshold_ms, 0)
+    stale_ms = stall_ms if report.stale_threshold_ms is None else max(report.stale_threshold_ms, 0)
+    if report.total is not None and 0 < report.total <= report.current:
+        return _snapshot(report, now_ms, "ready")
+    if silent_ms > stale_ms:
+        return _snapshot(report, now_ms, "stale", f"Its worker has sent no heartbeat for {duration(silent_ms)}.")
+    if still_ms >= stall_ms and (lock := report.active_lock):
+        reason = f"It has waited {duration(now_ms - lock.acquired_at_ms)} for {lock.owner}."
+        return _snapshot(report, now_ms, "waiting_on_lock", reason)
+    if still_ms >= stall_ms:
+        reason = f"Its worker is alive, but it has made no progress for {duration(still_ms)}."
+        return _snapshot(report, now_ms, "stalled", reason)
+    return _snapshot(report, now_ms, "repairing" if report.operation in ("restore", "recovery") else "building")
+
+
+def _snapshot(report: Report, now_ms: int, state: Health, reason: str | None = None) -> Snapshot:
+    return Snapshot(
+        **{name: getattr(report, name) for name in Report.model_fields},
+        elapsed_ms=max(now_ms - report.started_at_ms, 0),
+        since_heartbeat_ms=max(now_ms - report.heartbeat_at_ms, 0),
+        since_forward_progress_ms=max(now_ms - report.last_forward_progress_at_ms, 0),
+        state=state,
+        next_step=_NEXT_STEP[state],
+        stalled=state == "stalled",
+        stall_reason=reason,
+    )
+
+
+def duration(ms: float) -> str:
+    """Such as `0.4s`, `45s`, `2m 5s` or `3d 4h`."""
+    seconds = int(max(ms, 0) // 1000)
+    if seconds < 10:
+        return f"{max(ms, 0) / 1000:.1f}".removesuffix(".0") + "s"
+    for size, unit, small, small_unit in ((86400, "d", 3600, "h"), (3600, "h", 60, "m"), (60, "m", 1, "s")):
+        if seconds >= size:
+            rest = seconds % size // small
+            return f"{seconds // size}{unit}" + (f" {rest}{small_unit}" if rest else "")
+    return f"{seconds}s"

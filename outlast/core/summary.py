@@ -1,0 +1,147 @@
+"""A run at a glance: its state and what it waits for. Every checkpoint stores one, so looking folds nothing."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar
+
+from outlast.core.base import Value
+from outlast.core.content import Usage
+from outlast.core.events import shown_arguments, timestamp
+from outlast.core.state import State
+from outlast.core.text import clip
+from outlast.core.turns import limit_reached
+
+T = TypeVar("T")
+RunState = Literal[
+    "starting",
+    "running",
+    "waiting_input",
+    "waiting_approval",
+    "waiting_resolution",
+    "waiting_children",
+    "paused",
+    "complete",
+    "interrupted",
+    "error",
+    "cancelled",
+]
+ACTIVE = ("starting", "running")
+TERMINAL = ("complete", "interrupted", "error", "cancelled")
+
+_ENDED: dict[str, RunState] = {
+    "completed": "complete",
+    "failed": "error",
+    "interrupted": "interrupted",
+    "cancelled": "cancelled",
+}
+_WAITING: dict[str, RunState] = {
+    "uncertain": "waiting_resolution",
+    "approval": "waiting_approval",
+    "limit": "waiting_input",
+}
+_BRIEF_CHARS = 400
+
+
+class Pending(Value):
+    """Something that a person has to decide. The fields from `step` on describe an uncertain dispatch."""
+
+    call: str
+    kind: Literal["approval", "uncertain", "question", "review", "limit"]
+    tool: str | None = None
+    arguments: dict[str, Any] | str | None = None
+    preview: str | None = None
+    detail: str | None = None
+    step: str | None = None
+    reason: str | None = None
+    dispatched_at: str | None = None
+    worker: str | None = None
+    progress: str | None = None
+    output: str | None = None
+
+
+class Summary(Value):
+    state: RunState = "running"
+    stage: str = "main"
+    iteration: int = 0
+    turn: int = 0
+    events: int = 0
+    usage: Usage = Usage()
+    pending: tuple[Pending, ...] = ()
+    result: str | None = None
+    error: str | None = None
+    streaming: str | None = None
+    """The model call that is open, by step id."""
+    is_brief: bool = False
+    """Long text was clipped or left out. The state has all of it."""
+
+    @property
+    def is_terminal(self) -> bool:
+        return self.state in TERMINAL
+
+
+def summarise(state: State, *, brief: bool = True) -> Summary:
+    head, ending = state.head, state.head.ending
+    pending = _pending(state, brief)
+    result = ending.result if ending and ending.status == "completed" else None
+    is_long = result is not None and len(result) > _BRIEF_CHARS
+    return Summary(
+        state=_run_state(state, pending),
+        stage=head.position.stage,
+        iteration=head.position.iteration,
+        turn=head.turns,
+        events=head.events,
+        usage=head.position.usage,
+        pending=pending,
+        result=clip(result, _BRIEF_CHARS) if result and brief else result,
+        error=ending.error if ending and ending.status == "failed" else None,
+        streaming=next((step.attempt.step for step in state.steps.values() if step.attempt and not step.call), None),
+        is_brief=brief and (is_long or bool(pending)),
+    )
+
+
+def _run_state(state: State, pending: tuple[Pending, ...]) -> RunState:
+    head = state.head
+    if state.steps:
+        return "running"
+    if head.paused:
+        return "paused"
+    if head.turn is None:
+        return _ENDED[head.ending.status] if head.ending else "starting"
+    kinds = {each.kind for each in pending}
+    return next((waiting for kind, waiting in _WAITING.items() if kind in kinds), "running")
+
+
+def _pending(state: State, brief: bool) -> tuple[Pending, ...]:
+    if (turn := state.head.turn) is None:
+        return ()
+    if turn.at_limit:
+        return (Pending(call="max_steps", kind="limit", detail=limit_reached(turn)),)
+    found = []
+    for call_id, call in turn.calls.items():
+        if call.state not in ("asking", "uncertain"):
+            continue
+        arguments = shown_arguments(state.tool_call(call_id).arguments, _BRIEF_CHARS if brief else None)
+        fields: dict[str, Any] = {"kind": "approval", "preview": not brief and call.preview}
+        if call.state == "uncertain" and (why := call.doubt):
+            fields = {
+                "kind": "uncertain",
+                "step": why.attempt.step,
+                "reason": why.reason,
+                "detail": why.detail,
+                "dispatched_at": timestamp(why.attempt.started_ms),
+                "worker": why.attempt.worker,
+                "progress": why.partial and why.partial.progress,
+                "output": not brief and why.partial and why.partial.text,
+            }
+        given = {name: value for name, value in fields.items() if value}
+        found.append(Pending(call=call_id, tool=call.tool, arguments=arguments, **given))
+    return tuple(found)
+
+
+def triage(runs: Iterable[T], key: Callable[[T], tuple[str, int]]) -> list[T]:
+    """Active runs, then blocked, then ended; the most recently updated first. `key` gives state and time."""
+
+    def rank(run: T) -> tuple[int, int]:
+        state, updated_ms = key(run)
+        return 0 if state in ACTIVE else 2 if state in TERMINAL else 1, -updated_ms
+
+    return sorted(runs, key=rank)

@@ -1,0 +1,128 @@
+"""Proof that a worker on this machine is dead, and the list of runs that it left.
+
+Each start of a worker is an incarnation. It holds a lock on a file of its own for as long as it lives, and the kernel
+frees that lock however the process ends. A stopped or sleeping process keeps it. No pid or host name is trusted.
+
+    workers/<incarnation>/lock
+    workers/<incarnation>/<digest of a task queue>/<run's uid>     holds the run's id
+"""
+
+import hashlib
+import os
+import secrets
+import shutil
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from outlast.errors import OutlastError
+
+if sys.platform != "win32":
+    import fcntl
+
+Fate = Literal["alive", "dead", "unknown"]
+
+
+def _slot(queue: str) -> str:
+    return hashlib.sha256(queue.encode()).hexdigest()[:16]
+
+
+class Incarnations:
+    can_tell = sys.platform != "win32"
+
+    def __init__(self, home: Path) -> None:
+        self.folder = home / "workers"
+
+    def fate(self, incarnation: str) -> Fate:
+        """`unknown` is a worker of another machine or home, or any worker on Windows."""
+        if sys.platform == "win32" or not incarnation.isalnum():
+            return "unknown"
+        try:
+            with open(self.folder / incarnation / "lock") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)  # Shared, so that two who ask do not see each other.
+        except BlockingIOError:
+            return "alive"
+        except OSError:
+            return "unknown"
+        return "dead"
+
+    def serving(self, queue: str, fate: Fate) -> list[str]:
+        found = [path.parent.name for path in self.folder.glob(f"*/{_slot(queue)}")]
+        return [each for each in found if self.fate(each) == fate]
+
+    def runs_left(self, incarnation: str, queue: str) -> dict[str, str]:
+        """Run ids by uid."""
+        left = {}
+        for path in (self.folder / incarnation / _slot(queue)).glob("*"):
+            with suppress(OSError, ValueError):  # Another worker that starts now may be clearing them.
+                left[path.name] = path.read_text()
+        return left
+
+    def forget(self, incarnation: str, queue: str) -> None:
+        shutil.rmtree(self.folder / incarnation / _slot(queue), ignore_errors=True)
+        with suppress(OSError):
+            if os.listdir(self.folder / incarnation) == ["lock"]:
+                shutil.rmtree(self.folder / incarnation)
+
+
+class Incarnation:
+    """This worker's own."""
+
+    def __init__(self, home: Path) -> None:
+        self.id = secrets.token_hex(6)
+        self.others = Incarnations(home)
+        self._folder = self.others.folder / self.id
+        self._held: dict[str, Path] = {}
+        try:
+            # Locked before it gets its name, so that nobody ever sees it unlocked and alive.
+            draft = self._folder.with_suffix(".new")
+            draft.mkdir(parents=True)
+            self._lock = os.open(draft / "lock", os.O_CREAT | os.O_RDWR, 0o600)
+            if sys.platform == "win32":
+                os.close(self._lock)
+            else:
+                fcntl.flock(self._lock, fcntl.LOCK_EX)
+            draft.rename(self._folder)
+        except OSError as error:
+            raise OutlastError(f"Cannot write to {self.others.folder}: {error.strerror}. Check the disk.") from None
+        _open_locks.add(self._lock)
+
+    def serve(self, queue: str) -> None:
+        with suppress(OSError):  # Without these notes, recovery only has to wait for the heartbeat timeout.
+            (self._folder / _slot(queue)).mkdir(exist_ok=True)
+
+    def hold(self, queue: str, uid: str, run: str) -> None:
+        if uid not in self._held:
+            self._held[uid] = self._folder / _slot(queue) / uid
+            with suppress(OSError):
+                self._held[uid].write_text(run)
+
+    def release(self, uid: str) -> None:
+        if path := self._held.pop(uid, None):
+            with suppress(OSError):
+                path.unlink()
+
+    def close(self, *, still_acting: bool) -> None:
+        """A tool's thread that could not be stopped may yet act, so the lock then stays until the process ends."""
+        for folder in self._folder.glob("*/"):
+            with suppress(OSError):
+                folder.rmdir()
+        if not self._held:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        if not still_acting and sys.platform != "win32":
+            _open_locks.discard(self._lock)
+            os.close(self._lock)
+
+
+_open_locks: set[int] = set()
+
+
+def _drop_locks_in_child() -> None:
+    """A forked child shares the lock, and would keep a dead worker looking alive."""
+    while _open_locks:
+        os.close(_open_locks.pop())
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_drop_locks_in_child)

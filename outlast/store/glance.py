@@ -1,0 +1,41 @@
+"""How a run stands according to the store alone, counting the commands that no worker has applied yet."""
+
+from dataclasses import dataclass
+
+from outlast.core.commands import Command
+from outlast.core.summary import Summary, summarise
+from outlast.store.runs import StoredRun
+
+_DECISIONS = ("approve", "deny", "resolve", "extend")
+
+
+@dataclass(frozen=True)
+class Glance:
+    summary: Summary
+    version: int
+    updated_ms: int
+    unapplied: int
+
+
+def glance(stored: StoredRun, *, whole: bool = False) -> Glance:
+    """`whole` loads the run's state if the summary has clipped anything."""
+    # The inbox comes first: a command that leaves it meanwhile is then in the checkpoint that is read second.
+    commands, header = stored.commands(), stored.checkpoints.newest()
+    if header is None:
+        return Glance(Summary(state="starting"), 0, stored.record.created_at_ms, len(commands))
+    summary = header.summary
+    if whole and summary.is_brief:
+        summary = summarise(stored.checkpoints.load().state, brief=False)
+    if commands:
+        # Whoever has just answered or sent a message must not be shown the old question, or the old answer.
+        known = [each for each in commands if isinstance(each, Command)]
+        decided = {each.call or "max_steps" for each in known if each.type in _DECISIONS}
+        pending = tuple(each for each in summary.pending if each.call not in decided)
+        moves_on = len(pending) < len(summary.pending) or any(each.type == "resume" for each in known)
+        summary = summary.model_copy(update={"pending": pending})
+        if summary.is_terminal:
+            if any(each.type == "send" for each in known):
+                summary = summary.model_copy(update={"state": "starting", "result": None, "error": None})
+        elif moves_on and not pending:
+            summary = summary.model_copy(update={"state": "running"})
+    return Glance(summary, header.version, header.at_ms, len(commands))

@@ -1,0 +1,102 @@
+"""The one way that a run changes: apply a rule to the newest state, and store the result as the next version.
+
+Creating version N+1 succeeds for one writer only. Every other writer takes in the winner's change and applies its
+rule again. So receipts, outcomes and commands fall into one order, whichever workers, live or thought dead, race.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, TypeVar
+
+from outlast.core.change import Change
+from outlast.core.delta import Delta, delta_of
+from outlast.core.events import Event
+from outlast.core.spec import AgentSpec
+from outlast.core.state import State
+from outlast.core.summary import summarise
+from outlast.errors import StoreError
+from outlast.store import feed
+from outlast.store.base import off_loop
+from outlast.store.checkpoints import Header, Tip, numbered
+from outlast.store.runs import StoredRun
+
+T = TypeVar("T")
+Waiting = Callable[[str], AbstractContextManager[None]]
+Observer = Callable[[StoredRun, Change, Sequence[Event]], None]
+_MAX_RETRY_DELAY_S = 2.0
+_log = logging.getLogger("outlast")
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def _unseen(_: str) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+async def insist(function: Callable[..., T], *args: Any, waiting: Waiting = _unseen) -> T:
+    """Repeat a store call until it succeeds. What it is to store may exist nowhere else, so there is no giving up."""
+    delay_s = 0.0
+    with ExitStack() as shown:
+        while True:
+            try:
+                return await off_loop(function, *args)
+            except StoreError as error:
+                if not delay_s:
+                    _log.warning("%s The run waits, and goes on when the store works again.", error)
+                    shown.enter_context(waiting(f"the store ({error})"))
+            delay_s = min(delay_s * 2 or 0.05, _MAX_RETRY_DELAY_S)
+            await asyncio.sleep(delay_s)
+
+
+class Journal:
+    """A cache of one run's state. Any number may exist for a run, and a stale one is safe."""
+
+    def __init__(self, stored: StoredRun, spec: AgentSpec, observer: Observer | None = None) -> None:
+        self.stored = stored
+        self._spec = spec
+        self._observer = observer
+        self._tip = Tip(State())
+        self._lock = asyncio.Lock()
+
+    @property
+    def state(self) -> State:
+        return self._tip.state
+
+    @property
+    def size_bytes(self) -> int:
+        return self._tip.size_bytes
+
+    async def refresh(self) -> State:
+        async with self._lock:
+            self._tip = await off_loop(self.stored.checkpoints.load, self._tip)
+        return self.state
+
+    async def transact(self, rule: Callable[[Change], T], waiting: Waiting = _unseen) -> T:
+        """Return what `rule` returned for the change that was stored. It may be called more than once."""
+        checkpoints = self.stored.checkpoints
+        async with self._lock:
+            while True:
+                tip = self._tip
+                change = Change(tip.state, self._spec, now_ms())
+                result, delta = rule(change), delta_of(change)
+                if changes := delta != Delta():
+                    summary = summarise(change.state)
+                    header = Header(version=change.state.version, parent=tip.link, at_ms=change.now_ms, summary=summary)
+                    args = (tip, change.state, header, change.events, delta)
+                    if stored := await insist(checkpoints.append, *args, waiting=waiting):
+                        self._tip = stored
+                        self._announce(change, header)
+                        return result
+                self._tip = await insist(checkpoints.load, tip, waiting=waiting)
+                if not changes and self._tip.state.version == tip.state.version:
+                    return result
+
+    def _announce(self, change: Change, header: Header) -> None:
+        feed.wake(self.stored.record.uid)
+        if self._observer:
+            self._observer(self.stored, change, numbered(change.events, self.stored.record, header))

@@ -1,0 +1,140 @@
+"""Everything that the store holds for one run, by name rather than by key."""
+
+import difflib
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import TypeVar
+
+from outlast.core.base import Value
+from outlast.core.commands import Command, Malformed
+from outlast.core.content import Content, Text
+from outlast.core.events import Partial
+from outlast.core.spec import AgentSpec
+from outlast.core.state import RunRecord
+from outlast.core.text import one_line
+from outlast.errors import DamagedError, UnknownRunError
+from outlast.store.base import Store
+from outlast.store.checkpoints import Checkpoints, newest_first
+from outlast.store.envelope import seal, unseal
+
+V = TypeVar("V", bound=Value)
+_RECORDS = "run/"
+
+
+class Sent(Value):
+    """Kept for a message whose id the caller chose, so that sending it again finds the same turn."""
+
+    digest: str
+    after_version: int
+
+
+class StoredRun:
+    """Blocking, like the store itself."""
+
+    def __init__(self, store: Store, record: RunRecord) -> None:
+        self._store = store
+        self.record = record
+        self.checkpoints = Checkpoints(store, record.uid)
+
+    @classmethod
+    def create(cls, store: Store, record: RunRecord) -> "StoredRun":
+        """The run with this record's id: a new one, or the one that was there first."""
+        return cls(store, _first(store, _RECORDS + record.run, record))
+
+    @classmethod
+    def find(cls, store: Store, run: str) -> "StoredRun | None":
+        sealed = store.get([_RECORDS + run])[0]
+        return cls(store, RunRecord.model_validate_json(unseal(_RECORDS + run, sealed))) if sealed else None
+
+    @classmethod
+    def open(cls, store: Store, run: str) -> "StoredRun":
+        if found := cls.find(store, run):
+            return found
+        close = difflib.get_close_matches(run, cls.ids(store)[:5000], n=1, cutoff=0.75)
+        hint = f"Did you mean {close[0]}?" if close else "`outlast ps --all` lists the runs in this store."
+        raise UnknownRunError(f"There is no run {one_line(run, 200)}. {hint}")
+
+    @staticmethod
+    def ids(store: Store) -> list[str]:
+        return [key.removeprefix(_RECORDS) for key in store.keys(_RECORDS)]
+
+    def _key(self, *parts: str) -> str:
+        return "/".join((self.record.uid, *parts))
+
+    def _read(self, key: str) -> bytes:
+        return unseal(key, self._store.get([key])[0])
+
+    def put_spec(self, spec: AgentSpec) -> None:
+        self._store.create(self._key("spec", spec.digest), seal(spec.dump()))
+
+    def spec(self, digest: str) -> AgentSpec:
+        return AgentSpec.model_validate_json(self._read(self._key("spec", digest)))
+
+    def put_blob(self, data: bytes) -> str:
+        name = hashlib.sha256(data).hexdigest()[:32]
+        self._store.create(self._key("blob", name), seal(data))
+        return name
+
+    def has_blob(self, name: str) -> bool:
+        return self._store.keys(self._key("blob", name), 1) == [self._key("blob", name)]
+
+    def blob(self, name: str) -> bytes:
+        return self._read(self._key("blob", name))
+
+    def by_reference(self, content: Iterable[Content]) -> tuple[Content, ...]:
+        """`content` with the bytes of its images and files moved into blobs."""
+        return tuple(
+            part if isinstance(part, Text) else part.model_copy(update={"data": b"", "blob": self.put_blob(part.data)})
+            for part in content
+        )
+
+    def first_sent(self, command_id: str, sent: Sent) -> Sent:
+        return _first(self._store, self._key("sent", command_id), sent)
+
+    def put_command(self, command: Command) -> None:
+        self._store.create(self._key("inbox", command.id), seal(command.dump()))
+
+    def has_commands(self) -> bool:
+        return bool(self._store.keys(self._key("inbox", ""), 1))
+
+    def commands(self) -> list[Command | Malformed]:
+        """The inbox, oldest first. A command leaves it after the checkpoint that applies it is stored."""
+        return sorted(self._commands(), key=lambda each: each.sent_ns if isinstance(each, Command) else 0)
+
+    def _commands(self) -> Iterator[Command | Malformed]:
+        keys = self._store.keys(self._key("inbox", ""))
+        for key, sealed in zip(keys, self._store.get(keys), strict=True):
+            try:
+                if sealed is not None:
+                    yield Command.model_validate_json(unseal(key, sealed))
+            except (DamagedError, ValueError) as error:
+                problem = str(error) if isinstance(error, DamagedError) else "this worker is too old to read it"
+                yield Malformed(id=key.rpartition("/")[2], type="unknown", problem=problem)
+
+    def drop_commands(self, command_ids: Iterable[str]) -> None:
+        self._store.delete([self._key("inbox", each) for each in command_ids])
+
+    def put_partial(self, step: str, number: int, partial: Partial) -> None:
+        """Keep a running step's output, in place of what was kept before."""
+        self._store.create(self._key("partial", step, newest_first(number)), seal(partial.dump()))
+        self._store.delete(self._store.keys(self._key("partial", step, ""))[1:])
+
+    def partial(self, step: str) -> Partial | None:
+        # A live step may replace it between the listing and the read.
+        while keys := self._store.keys(self._key("partial", step, ""), 1):
+            if (sealed := self._store.get(keys)[0]) is not None:
+                with suppress(DamagedError):
+                    return Partial.model_validate_json(unseal(keys[0], sealed))
+                break
+        return None
+
+    def drop_partial(self, step: str) -> None:
+        self._store.delete(self._store.keys(self._key("partial", step, "")))
+
+
+def _first(store: Store, key: str, value: V) -> V:
+    """Store `value` unless the key is taken, and return whichever the store then holds."""
+    if store.create(key, seal(value.dump())):
+        return value
+    return type(value).model_validate_json(unseal(key, store.get([key])[0]))

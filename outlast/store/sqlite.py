@@ -1,0 +1,101 @@
+"""A store in one SQLite file, which any number of processes on one machine can share."""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from outlast.errors import DamagedError, StoreError
+
+SCHEMA_VERSION = 1
+_BUSY_TIMEOUT_S = 10
+_KEYS_PER_QUERY = 500
+_FIXES = {
+    "SQLITE_FULL": "Free some disk space.",
+    "SQLITE_IOERR": "Check that the disk has space and works.",
+    "SQLITE_BUSY": "Another program holds it; close that one.",
+    "SQLITE_NOTADB": "Point OUTLAST_STORE at another file, or restore this one from a backup.",
+    "SQLITE_CORRUPT": "Restore it from a backup.",
+}
+
+
+class SqliteStore:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        # Threads queue on these locks, which is far quicker than SQLite's sleep and retry.
+        self._write_lock, self._read_lock = threading.Lock(), threading.Lock()
+        with self._explained():
+            self._prepare()
+            self._writer, self._reader = self._connect(), self._connect()
+
+    def _prepare(self) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        # Switching to WAL does not wait for other connections, so first uses take turns.
+        with FileLock(f"{self._path}.lock"):
+            if not self._path.exists():  # Closing any descriptor of a live database would drop this process's locks.
+                os.close(os.open(self._path, os.O_CREAT | os.O_WRONLY, 0o600))
+            with closing(self._connect()) as db:
+                (version,) = db.execute("PRAGMA user_version").fetchone()
+                if version > SCHEMA_VERSION:
+                    raise DamagedError(
+                        f"The store {self._path} has schema {version}, and this Outlast reads up to {SCHEMA_VERSION}. "
+                        "Upgrade Outlast."
+                    )
+                if version == 0:
+                    db.executescript(
+                        "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL;"
+                        "CREATE TABLE IF NOT EXISTS objects (key TEXT PRIMARY KEY, value BLOB NOT NULL);"
+                        f"PRAGMA user_version = {SCHEMA_VERSION};"
+                    )
+
+    def _connect(self) -> sqlite3.Connection:
+        db = sqlite3.connect(self._path, timeout=_BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False)
+        db.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
+        return db
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            name = "_".join(getattr(error, "sqlite_errorname", "").split("_")[:2])
+            fix = _FIXES.get(name, "Check the path, its permissions and the disk's free space.")
+            raise StoreError(f"Cannot use the store {self._path}: {error}. {fix}") from None
+
+    def create(self, key: str, value: bytes) -> bool:
+        with self._write_lock, self._explained():
+            sql = "INSERT INTO objects VALUES (?, ?) ON CONFLICT DO NOTHING"
+            return self._writer.execute(sql, (key, value)).rowcount == 1
+
+    def get(self, keys: Sequence[str]) -> list[bytes | None]:
+        found: dict[str, bytes] = {}
+        with self._read_lock, self._explained():
+            for batch, marks in _batches(keys):
+                sql = f"SELECT key, CAST(value AS BLOB) FROM objects WHERE key IN ({marks})"
+                found.update(self._reader.execute(sql, batch))
+        return [found.get(key) for key in keys]
+
+    def keys(self, prefix: str, limit: int | None = None) -> list[str]:
+        with self._read_lock, self._explained():
+            sql = "SELECT key FROM objects WHERE key >= ? AND key < ? ORDER BY key LIMIT ?"
+            return [key for (key,) in self._reader.execute(sql, (prefix, prefix + "\U0010ffff", limit or -1))]
+
+    def delete(self, keys: Sequence[str]) -> None:
+        with self._write_lock, self._explained():
+            for batch, marks in _batches(keys):
+                self._writer.execute(f"DELETE FROM objects WHERE key IN ({marks})", batch)
+
+    def close(self) -> None:
+        for lock, db in ((self._write_lock, self._writer), (self._read_lock, self._reader)):
+            with lock:
+                db.close()
+
+
+def _batches(keys: Sequence[str]) -> Iterator[tuple[Sequence[str], str]]:
+    for start in range(0, len(keys), _KEYS_PER_QUERY):
+        batch = keys[start : start + _KEYS_PER_QUERY]
+        yield batch, ",".join("?" * len(batch))

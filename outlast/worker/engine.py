@@ -1,0 +1,164 @@
+"""The inside of a worker. All of it runs on the worker's own event loop."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from temporalio.api.enums.v1 import IndexedValueType
+from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest, ListSearchAttributesRequest
+from temporalio.client import Client as Temporal
+from temporalio.service import RPCError, RPCStatusCode
+from temporalio.worker import UnsandboxedWorkflowRunner
+from temporalio.worker import Worker as TemporalWorker
+
+from outlast.activities.definitions import define_activities
+from outlast.activities.host import Host
+from outlast.agent import Bindings
+from outlast.connection import Connection
+from outlast.errors import OutlastError
+from outlast.home import home
+from outlast.names import SEARCH_ATTRIBUTES, WAKE_SIGNAL
+from outlast.server.process import ensure_server, was_killed
+from outlast.worker.boot import find_leftovers, recover
+from outlast.workflows.run import RunWorkflow
+
+_SLOTS = 2000
+_TIME_TO_REPORT_S = 3
+_SERVER_CHECK_S = 1
+_log = logging.getLogger("outlast")
+
+
+class Engine:
+    def __init__(self, host: Host, connection: Connection) -> None:
+        self.host = host
+        self._connection = connection
+        self._workers: dict[str, TemporalWorker] = {}
+        self._chores: set[asyncio.Task[Any]] = set()
+        self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def start(self) -> None:
+        self.host.indexed = bool(self._connection.server) or await register_attributes(self._connection.temporal)
+        if self._connection.server:
+            self._chore(self._keep_server_up())
+
+    def _chore(self, work: Any) -> None:
+        task = asyncio.create_task(work)
+        self._chores.add(task)
+        task.add_done_callback(self._chore_done)
+
+    def _chore_done(self, task: asyncio.Task[Any]) -> None:
+        self._chores.discard(task)
+        if not task.cancelled() and (error := task.exception()) and not self.failure.done():
+            cause = error.__cause__ or error
+            self.failure.set_exception(OutlastError(f"Worker {self.host.name} has stopped: {cause}"))
+
+    async def serve(self, wanted: Sequence[tuple[str, Bindings]]) -> None:
+        """Take work from these task queues, first recovering what dead workers left on them."""
+        host = self.host
+        for queue, agent in wanted:
+            if host.agents.setdefault((queue, agent.spec.name), agent) is agent:
+                self._chore(_warm(agent))
+        queues = [queue for queue in dict.fromkeys(queue for queue, _ in wanted) if queue not in self._workers]
+        for queue in queues:
+            host.incarnation.serve(queue)
+            self._workers[queue] = self._temporal_worker(queue)
+        leftovers = await find_leftovers(host, queues)
+        self._chore(recover(host, self._connection.temporal, leftovers))
+        for queue in queues:
+            self._chore(self._workers[queue].run())
+
+    def _temporal_worker(self, queue: str) -> TemporalWorker:
+        return TemporalWorker(
+            self._connection.temporal,
+            task_queue=queue,
+            identity=f"{self.host.name}/{self.host.incarnation.id}",
+            build_id="outlast",  # The default is a hash of every loaded module, which takes a long time.
+            workflows=[RunWorkflow],
+            activities=define_activities(self.host),
+            workflow_runner=UnsandboxedWorkflowRunner(),  # No user code runs in the workflow.
+            max_concurrent_activities=_SLOTS,
+            max_heartbeat_throttle_interval=timedelta(milliseconds=100),  # The activities set the pace themselves.
+            sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
+            graceful_shutdown_timeout=timedelta(days=1),  # `stop` ends the steps itself.
+        )
+
+    async def _keep_server_up(self) -> None:
+        while True:
+            await asyncio.sleep(_SERVER_CHECK_S)
+            if was_killed(home()):
+                _log.warning("The local Temporal server has died. Starting it again.")
+                try:
+                    await asyncio.to_thread(ensure_server, home())
+                except OutlastError as error:
+                    _log.warning("%s", error)
+
+    def writes_running(self) -> int:
+        jobs = [job for jobs in list(self.host.jobs.values()) for job in list(jobs.values())]
+        return sum(job.has_effect for job in jobs) + len(self.host.stragglers)
+
+    async def stop(self, grace_s: float) -> None:
+        """Take no more work. Steps that can be repeated are ended now; the others have `grace_s` to finish."""
+        host = self.host
+        host.draining = True
+        stopping = [asyncio.create_task(worker.shutdown()) for worker in self._workers.values()]
+        jobs = [job for jobs in host.jobs.values() for job in jobs.values()]
+        for job in jobs:
+            if not job.has_effect:
+                job.halt("worker_stopped")
+        await _wait([*(job.task for job in jobs), *host.stragglers], grace_s)
+        for job in jobs:
+            job.halt("worker_stopped")
+        await _wait([job.task for job in jobs], _TIME_TO_REPORT_S)
+        await _wait(stopping, _TIME_TO_REPORT_S)
+        for chore in self._chores:
+            chore.cancel()
+        for agent in {id(agent): agent for agent in host.agents.values()}.values():
+            for model in agent.models():
+                if close := getattr(model, "aclose", None):
+                    await close()
+
+
+async def _wait(tasks: list[asyncio.Task[Any]], timeout_s: float) -> None:
+    if tasks:
+        await asyncio.wait(tasks, timeout=timeout_s)
+
+
+async def _warm(agent: Bindings) -> None:
+    """Import the provider's SDK while the run starts. If that fails, the first model call says why."""
+    with suppress(Exception):
+        model = agent.model(agent.spec.models[0])
+        if not agent.is_own(model) and (warm := getattr(model, "warm", None)):
+            await warm()
+
+
+async def wake(temporal: Temporal, run: str) -> None:
+    """Tell a run's workflow of a change that was made outside its activities."""
+    for delay_s in (1, 2, 4, 8, 15, 30):
+        try:
+            await temporal.get_workflow_handle(run).signal(WAKE_SIGNAL)
+            return
+        except RPCError as error:
+            if error.status == RPCStatusCode.NOT_FOUND:
+                return
+        await asyncio.sleep(delay_s)
+    _log.warning("Temporal cannot be told that run %s has news. `outlast resume %s` tells it.", run, run)
+
+
+async def register_attributes(temporal: Temporal) -> bool:
+    """Whether the namespace has Outlast's search attributes, adding them if that is allowed."""
+    keyword, operator = IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD, temporal.operator_service
+    timeout = timedelta(seconds=5)
+    try:
+        listed = await operator.list_search_attributes(
+            ListSearchAttributesRequest(namespace=temporal.namespace), timeout=timeout
+        )
+        if missing := {name: keyword for name in SEARCH_ATTRIBUTES if name not in listed.custom_attributes}:
+            request = AddSearchAttributesRequest(namespace=temporal.namespace, search_attributes=missing)
+            await operator.add_search_attributes(request, timeout=timeout)
+    except RPCError:
+        return False
+    # One that was added a moment ago may not be known to the whole cluster yet, which only delays a workflow task.
+    return all(listed.custom_attributes.get(name, keyword) == keyword for name in SEARCH_ATTRIBUTES)

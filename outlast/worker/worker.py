@@ -1,0 +1,156 @@
+"""`Worker`: serves agents from a thread and an event loop of its own."""
+
+import asyncio
+import concurrent.futures
+import logging
+import os
+import socket
+import threading
+from collections.abc import Coroutine, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from outlast.activities.host import Host
+from outlast.agent import Agent
+from outlast.connection import connect
+from outlast.core.progress import duration
+from outlast.core.spec import Seconds
+from outlast.core.text import one_line
+from outlast.errors import UsageError
+from outlast.home import home
+from outlast.incarnations import Incarnation
+from outlast.names import queue_of
+from outlast.store.base import open_store
+from outlast.tools.guard import Guard
+from outlast.worker.engine import Engine, wake
+from outlast.worker.signals import stop_signals
+
+T = TypeVar("T")
+_log = logging.getLogger("outlast")
+
+
+class Worker:
+    """Serves agents: `await worker.run()` until a signal stops it, or `async with worker:` for a block.
+
+    Async tools run on the event loop that starts the worker, where `deps` were made. The worker keeps another loop
+    for itself, so a tool that blocks stops no heartbeat.
+
+    Args:
+        agents: Each is served on a task queue named after it, unless `task_queue` names one for all.
+        deps: What tools get as `ctx.deps`. It is never stored.
+        name: How logs name this worker. By default, OUTLAST_WORKER_NAME or the host's name.
+        grace: How long running writes may take to finish when the worker is stopped.
+        address: Stands in for TEMPORAL_ADDRESS.
+        store: Stands in for OUTLAST_STORE.
+    """
+
+    def __init__(
+        self,
+        *agents: Agent,
+        deps: Any = None,
+        task_queue: str | None = None,
+        name: str | None = None,
+        grace: float | str = 25,
+        address: str | None = None,
+        store: str | None = None,
+    ) -> None:
+        if not all(isinstance(agent, Agent) for agent in agents):
+            raise UsageError("A worker takes `Agent` objects. Load a file with `Agent.from_file(path)`.")
+        names = [agent.name for agent in agents]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise UsageError(f"Two agents are named {twice[0]}. Give each its own `name`.")
+        try:
+            self._grace_s: float = 0 if grace in (0, "0", "0s") else TypeAdapter(Seconds).validate_python(grace)
+        except ValidationError:
+            raise UsageError('`grace` must be a duration, such as "30s" or "2m".') from None
+        self.name = one_line(name or os.environ.get("OUTLAST_WORKER_NAME") or socket.gethostname(), 64)
+        self._first = [(task_queue or queue_of(agent.name), agent) for agent in agents]
+        self._deps, self._address, self._store_url = deps, address, store
+        self._thread: threading.Thread | None = None
+        self._started: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._stop: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._ended: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    async def run(self) -> None:
+        """Serve until SIGTERM, SIGHUP or Ctrl-C."""
+        with stop_signals(lambda _: self._ask_to_stop(), "Start a worker again, and its runs go on."):
+            async with self:
+                await self._until_ended()
+
+    async def __aenter__(self) -> Self:
+        if self._thread:
+            raise UsageError("A worker can be started once. Make a new one.")
+        for _, agent in self._first:
+            agent._bindings.check()
+        main = self._main(asyncio.get_running_loop())
+        self._thread = threading.Thread(target=asyncio.run, args=(main,), name="outlast-worker", daemon=True)
+        self._thread.start()
+        try:
+            await asyncio.shield(asyncio.wrap_future(self._started))
+        except BaseException:
+            self._ask_to_stop()
+            raise
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._ask_to_stop()
+        await self._until_ended()
+
+    def _ask_to_stop(self) -> None:
+        """Safe from any thread, and from a signal handler."""
+        with suppress(concurrent.futures.InvalidStateError):
+            self._stop.set_result(None)
+
+    async def _until_ended(self) -> None:
+        await asyncio.shield(asyncio.wrap_future(self._ended))
+
+    async def _serve(self, wanted: Sequence[tuple[str, Agent]]) -> None:
+        """Take on more task queues while running."""
+        await self._inside(self._engine.serve([(queue, agent._bindings) for queue, agent in wanted]))
+
+    async def _inside(self, work: Coroutine[Any, Any, T]) -> T:
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    async def _main(self, app_loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = asyncio.get_running_loop()
+        try:
+            with ExitStack() as closing:
+                await self._start(app_loop, closing)
+                self._started.set_result(None)
+                await self._work()
+        except Exception as error:
+            (self._ended if self._started.done() else self._started).set_exception(error)
+        else:
+            self._ended.set_result(None)
+
+    async def _start(self, app_loop: asyncio.AbstractEventLoop, closing: ExitStack) -> None:
+        store = open_store(self._store_url)
+        closing.callback(store.close)
+        connection, incarnation = await connect(self._address), Incarnation(home())
+        private = os.environ.get("OUTLAST_PRIVATE", "").strip().lower() not in ("", "0", "false", "no")
+        guard, woken = Guard(incarnation.id), partial(wake, connection.temporal)
+        host = Host(store, self.name, incarnation, guard, self._deps, private, app_loop, woken)
+        closing.callback(lambda: incarnation.close(still_acting=bool(host.stragglers or host.jobs)))
+        closing.callback(guard.close)
+        self._engine = Engine(host, connection)
+        await self._engine.start()
+        await self._engine.serve([(queue, agent._bindings) for queue, agent in self._first])
+
+    async def _work(self) -> None:
+        engine = self._engine
+        await asyncio.wait([asyncio.wrap_future(self._stop), engine.failure], return_when=asyncio.FIRST_COMPLETED)
+        if writes := engine.writes_running():
+            _log.warning(
+                "Stopping. %s up to %s to finish; press Ctrl-C to stop at once.",
+                "A running write has" if writes == 1 else f"{writes} running writes have",
+                duration(self._grace_s * 1000),
+            )
+        await engine.stop(self._grace_s)
+        if engine.failure.done():
+            engine.failure.result()

@@ -1,0 +1,50 @@
+import os
+import secrets
+
+import pytest
+
+from outlast import Client
+from outlast.server.install import find_temporal
+from outlast.server.process import ensure_server, stop_server
+from tests.support.world import World
+
+_SETTINGS = ("OUTLAST_", "TEMPORAL_", "OTEL_", "OPENAI_", "ANTHROPIC_", "OLLAMA_")
+
+
+@pytest.fixture(scope="session")
+def temporal_bin():
+    return str(find_temporal())
+
+
+@pytest.fixture(scope="session")
+def temporal(tmp_path_factory, temporal_bin):
+    """One real server for all the tests of a process. They keep apart by their agents' names and run ids."""
+    home = tmp_path_factory.mktemp("temporal")
+    yield ensure_server(home)
+    stop_server(home)
+
+
+@pytest.fixture
+def bare(tmp_path, monkeypatch, temporal_bin):
+    """A new user's machine: an empty home, no settings, and a local server of its own if a test starts one."""
+    for name in [name for name in os.environ if name.startswith(_SETTINGS)]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("OUTLAST_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("OUTLAST_TEMPORAL_BIN", temporal_bin)
+    monkeypatch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path / "no-temporal.toml"))
+    with World(tmp_path, f"a{secrets.token_hex(4)}") as world:
+        yield world
+    stop_server(tmp_path / "home")
+
+
+@pytest.fixture
+def world(bare, temporal, monkeypatch):
+    """The same, using the shared server as its cluster."""
+    monkeypatch.setenv("TEMPORAL_ADDRESS", temporal.address)
+    return bare
+
+
+@pytest.fixture
+async def client(world):
+    async with await Client.connect() as client:
+        yield client

@@ -1,0 +1,94 @@
+"""The one checker of a run's invariants. It reads the log and the state, and knows nothing of how they were made."""
+
+from collections import Counter
+
+from outlast.core.content import ToolResult
+from outlast.core.delta import Delta, fold
+from outlast.core.state import State
+from outlast.core.summary import summarise
+
+
+def read_events(stored):
+    checkpoints = stored.checkpoints.between(0, stored.checkpoints.newest_version())
+    return [event for each in checkpoints for event in each.events(stored.record)]
+
+
+def check_run(stored, *, ended=True, messages=()):
+    """`ended` is whether the run should be at rest with no open turn. `messages` are ids that it acknowledged."""
+    checkpoints = list(stored.checkpoints.between(0, stored.checkpoints.newest_version()))
+    state = fold(State(), (Delta.model_validate_json(each.delta_json) for each in checkpoints))
+    loaded = stored.checkpoints.load().state
+    assert loaded.version > state.version or loaded == state, "a full checkpoint disagrees with the deltas"
+    assert checkpoints[-1].header.summary == summarise(state), "the summary disagrees with the state"
+    events = [event for each in checkpoints for event in each.events(stored.record)]
+    assert [event.seq for event in events] == list(range(1, len(events) + 1))
+    assert len({event.id for event in events}) == len(events)
+    check_log(events, ended=ended, messages=messages)
+    check_pairing([entry.message for entry in state.conversation], still_open=set(state.calls))
+    assert not ended or state.head.turn is None, "a turn is still open"
+    return state
+
+
+def check_log(events, *, ended=True, messages=()):
+    turn, turns, open_steps, seen_steps, asked = None, 0, {}, set(), set()
+    finished, written, delivered = set(), set(), Counter()
+    for event in events:
+        delivered.update(said.command for said in event.messages or ())
+        match event.type:
+            case "turn.started":
+                assert turn is None, f"turn {event.turn} started within another"
+                turn = turns = turns + 1
+                assert event.turn == turn
+            case "turn.ended":
+                assert turn == event.turn, f"turn {event.turn} ended twice, or never started"
+                assert not open_steps, f"turn {turn} ended before its steps {list(open_steps)}"
+                assert not asked, f"turn {turn} ended with questions open: {asked}"
+                assert event.status == "completed" or event.reason
+                turn = None
+            case "step.started":
+                assert turn == event.turn, f"step {event.step} started outside its turn"
+                assert event.step not in seen_steps, f"step {event.step} started twice"
+                assert not event.call or event.call not in finished, f"the finished call {event.call} was repeated"
+                assert not event.call or event.call not in open_steps.values(), (
+                    f"{event.call} is dispatched twice at once"
+                )
+                assert ("approval", event.call) not in asked, f"{event.call} ran with no approval"
+                assert event.call or not open_steps, "a model call started while another step was open"
+                if event.effect == "write":
+                    assert event.call not in written, f"the write {event.call} was repeated, and nobody chose that"
+                    written.add(event.call)
+                seen_steps.add(event.step)
+                open_steps[event.step] = event.call
+            case "step.ended":
+                assert event.step in open_steps, f"step {event.step} ended twice, or never started"
+                assert event.status == "completed" or event.reason
+                del open_steps[event.step]
+                if event.status in ("completed", "denied") or event.reason == "tool_error":
+                    finished.add(event.call)
+            case "input.requested":
+                assert (event.kind, event.call) not in asked, f"{event.call} was asked about twice"
+                asked.add((event.kind, event.call))
+            case "input.resolved":
+                assert (event.kind, event.call) in asked, f"{event.call} was answered twice, or never asked about"
+                asked.remove((event.kind, event.call))
+                if event.decision == "retry":
+                    written.discard(event.call)
+            case "command.failed":
+                delivered[event.command] += 1
+    assert not ended or turn is None, f"turn {turn} never ended"
+    assert not (twice := [command for command, count in delivered.items() if count > 1]), f"applied twice: {twice}"
+    assert not (lost := set(messages) - set(delivered)), f"messages were lost: {lost}"
+
+
+def check_pairing(messages, still_open=frozenset()):
+    """Every call has one result, in order, straight after its reply."""
+    awaited = []
+    for message in messages:
+        if message.role == "tool":
+            (result,) = message.parts
+            assert isinstance(result, ToolResult)
+            assert awaited and result.call == awaited.pop(0), f"the result of {result.call} is out of place"
+        else:
+            assert not awaited, f"{awaited} have no result"
+            awaited = [call.id for call in message.calls if call.id not in still_open]
+    assert not awaited, f"{awaited} have no result"

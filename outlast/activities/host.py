@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from outlast.agent import Bindings
 from outlast.core.base import MIB
 from outlast.core.content import Message
 from outlast.core.spec import AgentSpec
-from outlast.core.state import RunRecord
+from outlast.core.state import RunRecord, State
 from outlast.errors import DamagedError, OutlastError
 from outlast.incarnations import Incarnation
 from outlast.store.base import Store, off_loop
@@ -27,6 +28,13 @@ if TYPE_CHECKING:
 _CACHED_BYTES = 128 * MIB
 _CACHED_RUNS = 2000
 _MIN_SECRET_CHARS = 8
+
+
+Scope = Callable[[RunRecord, State, str], AbstractContextManager[object]]
+
+
+def _no_scope(record: RunRecord, state: State, step: str) -> AbstractContextManager[object]:
+    return nullcontext()
 
 
 class WrongWorkerError(OutlastError):
@@ -75,6 +83,9 @@ class Host:
     """The application's event loop, where its async tools run. The worker has another, which they cannot block."""
     wake: Callable[[str], Awaitable[None]]
     observer: Observer | None = None
+    """Told of each change that this worker has stored."""
+    scope: Scope = _no_scope
+    """Entered around the model or tool of a step, given the run, its state at the step's start, and the step's id."""
     indexed: bool = False
     draining: bool = False
     agents: dict[tuple[str, str], Bindings] = field(default_factory=dict)

@@ -9,7 +9,7 @@ import itertools
 import secrets
 import time
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
 
 from outlast.activities.errand import Errand
@@ -106,6 +106,10 @@ class Job:
         if self.attempt is None:
             raise HaltedError
         return self.attempt
+
+    def scope(self) -> AbstractContextManager[object]:
+        assert self.attempt is not None
+        return self.host.scope(self.run.record, self.run.journal.state, self.attempt.step)
 
     async def watch(self, work: asyncio.Future[Any], *, timeout_s: float | None, stop_on_stall: bool) -> str | None:
         """Wait for `work`, keeping its partial output. Returns why it must be stopped, or None when it is done."""

@@ -52,7 +52,7 @@ async def call_model(job: Job, step: Step) -> None:
             return Replied(reply)
         return Replied(reply, [await _verdict(job, spec, state, call) for call in calls])
 
-    with feed.streaming(run.record.uid, attempt.step, pulse.text):
+    with feed.streaming(run.record.uid, attempt.step, pulse.text), job.scope():
         task = asyncio.create_task(work())
         stopped = await job.watch(task, timeout_s=None, stop_on_stall=True)
         task.cancel()

@@ -54,7 +54,8 @@ async def call_tool(job: Job, step: Step) -> None:
     )
     pulse.begin(attempt.step, "items", tool.stall_after_s or recovery.stall_after)
     pulse.phase = "running"
-    dispatch = _Dispatch(job, step.call, tool, ctx, kwargs)
+    with job.scope():  # The tool's task takes a copy of the context.
+        dispatch = _Dispatch(job, step.call, tool, ctx, kwargs)
     stopped = await job.watch(
         dispatch.errand.result,
         timeout_s=None if tool.times_itself else timeout_s,

@@ -1,4 +1,4 @@
-"""Tools for end-to-end tests. Each writes to a ledger in the workspace, then waits for its `gate` file if it has one."""
+"""Tools for end-to-end tests. Each writes to a ledger in the workspace, then waits for its `gate` file, if any."""
 
 import asyncio
 import time

@@ -1,0 +1,180 @@
+"""The checker: holds each run's log and state against the ledger, and counts what the kills left uncertain."""
+
+import re
+from collections import Counter, defaultdict
+from datetime import datetime
+
+from outlast.core.content import ToolResult
+from outlast.core.steps import WORKER_REASONS
+from tests.faults.agents import WRITES
+from tests.faults.ledger import OP
+from tests.faults.traffic import HASTY_OPERATOR, OPERATOR
+from tests.support.checker import check_run, read_events
+
+VIOLATIONS = (
+    "repeated writes",
+    "effects with no receipt",
+    "completed writes missing from the ledger",
+    "effects reported as not done",
+    "wrong idempotency keys",
+    "lost steps or messages",
+    "missing or double ends",
+    "invalid model requests",
+    "uncertain after SIGTERM",
+    "orphans",
+    "stuck or parked runs",
+    "workflows left open",
+    "internal errors",
+)
+ORPHAN_LIMIT_S = 6
+"""The promise is 2 s. This allows for a loaded machine, and the report gives the worst that was seen."""
+_GRACEFUL = ("sigterm", "shutdown")
+_RANDOM_KILLS = ("kill_and_restart", "kill_and_take_over")
+
+
+def _at(event):
+    return datetime.fromisoformat(event.at).timestamp()
+
+
+class Verdict:
+    def __init__(self, fleet):
+        self.fleet, self.ledger = fleet, fleet.ledger
+        self.violations = {name: [] for name in VIOLATIONS}
+        self.seen = Counter()
+        self.worst_orphan_s = 0.0
+        self._step_ends = {}
+        """When a call's step ended on a worker, unless that worker could not know of it."""
+        self._doubts = defaultdict(list)
+        """By killed worker: who settled each call that it left uncertain."""
+
+    def require(self, condition, violation, detail):
+        if not condition:
+            self.violations[violation].append(detail)
+
+    def check_story(self, story):
+        for violation, detail in story.problems:
+            self.require(False, violation, detail)
+        try:
+            check_run(story.stored, ended=not story.problems, messages=() if story.problems else story.messages)
+        except AssertionError as error:
+            kind = "lost steps or messages" if "were lost" in str(error) else "missing or double ends"
+            self.require(False, "repeated writes" if "was repeated" in str(error) else kind, f"{story.id}: {error}")
+        events, state = read_events(story.stored), story.stored.checkpoints.load().state
+        messages = [entry.message for entry in state.conversation]
+        self._check_conversation(story, events, state, messages)
+        results = {part.call: part for each in messages for part in each.parts if isinstance(part, ToolResult)}
+        for call in (call for message in messages for call in message.calls):
+            self._check_call(call, [event for event in events if event.call == call.id], results.get(call.id))
+        for event in events:
+            if event.type == "turn.ended" and event.status == "failed":
+                self.require(event.reason == "uncertain", "internal errors", f"{story.id} failed: {event.detail}")
+        self.seen.update(runs=1, messages=len(story.messages), commands=len(story.commands))
+        self.seen.update(steps=sum(event.type == "step.started" for event in events))
+        self.seen.update({"late outcomes": sum(event.type == "outcome.late" for event in events)})
+
+    def _check_conversation(self, story, events, state, messages):
+        lost = "lost steps or messages"
+        if not story.problems:
+            unapplied = {*story.messages, *story.commands} - set(state.applied)
+            self.require(not unapplied, lost, f"{story.id} never applied {unapplied}")
+            said = Counter(each.text for each in messages if each.role == "user")
+            said.update(event.command for event in events if event.type == "command.failed")
+            for message in story.messages:
+                self.require(said[message] == 1, lost, f"the message {message} arrived {said[message]} times")
+        ends = [event for event in events if event.type == "step.ended" and event.kind == "model_call"]
+        logged = [event.text for event in ends if event.status == "completed"]
+        kept = [each.text for each in messages if each.role == "assistant" and re.fullmatch(r"Reply \d+\.", each.text)]
+        expected = [f"Reply {number}." for number in range(len(logged))]
+        self.require(logged == kept == expected, lost, f"{story.id} logged {logged} and kept {kept}")
+        started = Counter(event.worker for event in events if event.type == "step.started" and event.model)
+        unlogged = Counter(line.worker for line in self.ledger.lines("asked", story.id)) - started
+        self.require(not unlogged, lost, f"{story.id} has model calls that are not in its log: {unlogged}")
+
+    def _check_call(self, call, events, result):
+        op = OP.search(call.arguments)[0]
+        name, began = f"{call.name} {op} ({call.id})", self.ledger.lines("began", op)
+        receipts = {event.step: event for event in events if event.type == "step.started" and event.worker}
+        ends = [event for event in events if event.type == "step.ended"]
+        for end in ends:
+            if end.step in receipts and end.reason != "worker_lost":
+                self._step_ends[op, receipts[end.step].worker] = _at(end)
+            elif end.step in receipts:
+                self._step_ends.pop((op, receipts[end.step].worker), None)
+            if end.status == "completed":
+                is_kept = result is not None and result.content[0].text == end.output
+                self.require(is_kept, "lost steps or messages", f"the model was not given the outcome of {name}")
+        keys = {line.detail for line in began if line.detail}
+        is_own = len(keys) <= 1 and all(key.endswith(call.id) for key in keys)
+        self.require(is_own, "wrong idempotency keys", f"{name} had {keys}")
+        unlogged = Counter(line.worker for line in began) - Counter(each.worker for each in receipts.values())
+        violation = "effects with no receipt" if call.name in WRITES else "lost steps or messages"
+        self.require(not unlogged, violation, f"{name} ran on {list(unlogged)} with no record of its start")
+        if call.name in WRITES:
+            self._check_write(op, name, events, receipts, result)
+
+    def _check_write(self, op, name, events, receipts, result):
+        effects = self.ledger.effects(op)
+        self.seen.update(writes=effects)
+        self.require(effects <= 1, "repeated writes", f"{name} took effect {effects} times")
+        self.require(receipts or not effects, "effects with no receipt", f"{name} took effect")
+        for line in self.ledger.lines("effect", op):
+            is_covered = any(each.worker == line.worker and _at(each) <= line.at for each in receipts.values())
+            self.require(is_covered, "effects with no receipt", f"{name} took effect on {line.worker}")
+        is_done = (result and not result.is_error) or any(event.status == "completed" for event in events)
+        self.require(effects or not is_done, "completed writes missing from the ledger", name)
+        settled = {each.step: each for each in events if each.type == "input.resolved" and each.kind == "uncertain"}
+        late = {event.step for event in events if event.type == "outcome.late"}
+        for event in events:
+            is_denial = event.decision in ("failed", "denied") and event.by != HASTY_OPERATOR
+            # A shell command that fails has an outcome, and may well have acted first.
+            is_denial &= not (event.tool == "shell" and event.step in late)
+            self.require(not (is_denial and effects), "effects reported as not done", f"{name}, by {event.by}")
+            if event.type == "step.ended" and event.status == "uncertain":
+                holder = self.fleet.members[receipts[event.step].worker]
+                self._check_doubt(op, name, event, holder, event.step in late, settled.get(event.step))
+
+    def _check_doubt(self, op, name, end, holder, is_late, answer):
+        if holder.fault in _GRACEFUL:
+            has_returned = any(line.worker == holder.name for line in self.ledger.lines("returned", op))
+            self.require(is_late or not has_returned, "lost steps or messages", f"{name} returned, to no record")
+        if end.reason not in WORKER_REASONS or _at(end) < holder.hit_at or not holder.fault:
+            return
+        if holder.fault in _GRACEFUL:
+            # An earlier fault may have Temporal give the step out again just now. The holder still has to report.
+            is_excused = end.reason == "worker_lost" and is_late
+            self.require(is_excused, "uncertain after SIGTERM", f"{name} on {holder.name}: {end.reason}")
+        else:
+            by = answer.by if answer else "nobody"
+            how = "a person" if by in (OPERATOR, HASTY_OPERATOR) else by if by == "reconcile" else "policy"
+            self._doubts[holder.name].append(
+                "an interrupt" if how == "a person" and answer.decision == "unknown" else how
+            )
+
+    def check_fleet(self):
+        """After every story."""
+        for line in self.ledger.lines("invalid"):
+            self.require(False, "invalid model requests", f"{line.subject}: {line.detail}")
+        for child in self.fleet.children:
+            line = child.line
+            step_end = self._step_ends.get((line.subject, line.worker), float("inf"))
+            lag_s = child.last_seen_at - min(self.fleet.members[line.worker].ended_at, step_end)
+            self.worst_orphan_s = max(self.worst_orphan_s, lag_s)
+            self.seen.update({"child processes": 1, "child processes that outlived their owner by 2 s": lag_s > 2})
+            self.require(lag_s < ORPHAN_LIMIT_S, "orphans", f"{line} outlived its owner by {lag_s:.1f} s")
+        for member in self.fleet.members.values():
+            expected = 0 if member.fault in _GRACEFUL else -9
+            is_expected = member.fault and member.status == expected
+            self.require(is_expected, "internal errors", f"{member.name} ended with status {member.status}")
+            log = (self.fleet.logs / f"{member.name}.log").read_text()
+            is_sound = "failed inside Outlast" not in log and "Failed activation" not in log
+            self.require(is_sound, "internal errors", f"see the log of {member.name}")
+            if member.fault.startswith("kill"):
+                self._count_kill(member)
+
+    def _count_kill(self, member):
+        kills = "kills at a random time" if member.fault in _RANDOM_KILLS else "kills at a named point"
+        doubts = self._doubts[member.name]
+        self.seen[kills] += 1
+        self.seen[f"{kills} that left a call uncertain"] += bool(doubts)
+        self.seen[f"{kills} that needed a person"] += "a person" in doubts
+        self.seen.update(f"calls left uncertain by a kill and settled by {how}" for how in doubts)

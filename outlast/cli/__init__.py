@@ -1,1 +1,32 @@
-"""The command line."""
+"""The command line: a thin layer over the client and the worker. Nothing heavy is imported until a command runs."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from outlast.cli.parser import parse
+from outlast.errors import OutlastError, UsageError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(sys.argv[1:] if argv is None else argv)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    args = parse(argv)
+
+    import asyncio
+
+    from outlast.cli.screen import err, screens
+
+    with screens():
+        try:
+            module, _, function = args.handler.partition(":")
+            result = getattr(import_module(f"outlast.cli.{module}"), function)(args)
+            return result if isinstance(result, int) else int(asyncio.run(result))
+        except OutlastError as error:
+            err.line(("error: ", "bold red"), str(error))
+            return 2 if isinstance(error, UsageError) else 1

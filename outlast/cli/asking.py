@@ -1,0 +1,113 @@
+"""Putting a run's questions to the person at the terminal, without blocking the loop that their tools run on."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from outlast.cli.screen import err
+from outlast.cli.words import question
+from outlast.client import Run
+from outlast.core.summary import Pending
+from outlast.errors import UsageError
+
+if sys.platform != "win32":
+    import termios
+
+_OFFERS = {
+    "approval": ("Allow it? [y]es, [n]o and why, [a]lways for this tool, [l]ater: ", ("yes", "no", "always", "later")),
+    "uncertain": ("Did it? [d]one, [f]ailed, [r]etry it, [l]ater: ", ("done", "failed", "retry", "later")),
+    "limit": ("Go on? [y]es, [c]ancel the run, [l]ater: ", ("yes", "cancel", "later")),
+}
+
+
+@contextmanager
+def keyboard(*, stdin_is_spent: bool = False) -> Iterator["Keyboard | None"]:
+    """None if there is no terminal. If the prompt was piped in, the person may still be at one."""
+    descriptor = None
+    if sys.platform != "win32" and err.is_terminal:
+        with suppress(OSError):
+            descriptor = os.dup(0) if os.isatty(0) else os.open("/dev/tty", os.O_RDONLY) if stdin_is_spent else None
+    try:
+        yield None if descriptor is None else Keyboard(descriptor)
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+class Keyboard:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._always: set[str | None] = set()
+
+    @property
+    def is_ours(self) -> bool:
+        """A background job that read the terminal would be frozen, and its worker with it."""
+        try:
+            return os.tcgetpgrp(self._descriptor) == os.getpgrp()
+        except OSError:
+            return os.isatty(self._descriptor)
+
+    async def ask(self, run: Run, pending: Pending) -> bool:
+        """False if the person leaves it for later."""
+        if pending.kind not in _OFFERS:
+            return False
+        if pending.kind == "approval" and pending.tool in self._always:
+            answer, rest = "yes", f"always, for {pending.tool}"
+        else:
+            answer, rest = await self._choose(pending)
+        if answer == "later":
+            return False
+        try:
+            # Once typed, an answer is sent whole, even if the run moves and this question is dropped.
+            await asyncio.shield(self._act(run, pending, answer, rest))
+        except UsageError as error:  # Someone else was quicker.
+            err.line((str(error), "yellow"))
+        return True
+
+    async def _choose(self, pending: Pending) -> tuple[str, str]:
+        offer, answers = _OFFERS[pending.kind]
+        with suppress(termios.error):
+            termios.tcflush(self._descriptor, termios.TCIFLUSH)  # What was typed before the question is no answer.
+        err.lines([[], *question(pending)])
+        while True:
+            err.stream((f"  {offer}", "bold"))
+            if not (line := await self._read_line()):
+                return "later", ""
+            err.end_line(typed=line.endswith("\n"))
+            word, _, rest = line.strip().partition(" ")
+            word = word.lower().rstrip(",.:")
+            answer = next((each for each in answers if word in (each, each[0])), None)
+            # "a better way is…" must not be taken for "always".
+            if answer and not (answer == "always" and rest):
+                return answer, rest.strip()
+
+    async def _read_line(self) -> str:
+        loop, ready = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._descriptor, ready.set)
+        try:
+            await ready.wait()
+            return os.read(self._descriptor, 65536).decode(errors="replace")
+        except OSError:
+            return ""
+        finally:
+            loop.remove_reader(self._descriptor)
+
+    async def _act(self, run: Run, pending: Pending, answer: str, rest: str) -> None:
+        match pending.kind, answer:
+            case "approval", "no":
+                await run.deny(pending.call, why=rest)
+            case "approval", _:
+                if answer == "always":
+                    self._always.add(pending.tool)
+                await run.approve(pending.call, why=rest)
+            case "uncertain", _:
+                # By its step, so that the answer cannot settle a later dispatch than the one that was shown.
+                await run._command(
+                    "resolve", None, None, call=pending.call, outcome=answer, step=pending.step, why=rest
+                )
+            case "limit", "yes":
+                await run.extend()
+            case _:
+                await run.cancel(why=rest)

@@ -1,0 +1,96 @@
+"""`logs`: a run's events, from the store alone."""
+
+from argparse import Namespace
+from contextlib import aclosing
+from datetime import datetime
+
+from outlast.cli.access import opened
+from outlast.cli.screen import Line, out
+from outlast.cli.story import Reply, retry_in
+from outlast.cli.words import REASONS, indented
+from outlast.client.backend import Backend
+from outlast.connection import Connection, cluster_config
+from outlast.core.cursor import call_label
+from outlast.core.events import Event
+from outlast.core.progress import duration
+from outlast.core.text import clip, one_line
+from outlast.errors import OutlastError
+from outlast.home import home
+from outlast.server.process import server_status
+
+_MARGIN = " " * 16
+_OUTPUT_LINES = 6
+_STYLES = {"completed": "green", "failed": "red", "denied": "red"}
+
+
+class _Onlooker(Backend):
+    """Following asks Temporal whether a quiet run can still move. That is no reason to start a server."""
+
+    async def connection(self) -> Connection:
+        if cluster_config() is None and server_status(home()) is None:
+            raise OutlastError("The local server is not running.")
+        return await super().connection()
+
+
+async def logs(args: Namespace) -> int:
+    reply = Reply(out, _MARGIN)
+    async with opened(_Onlooker) as client:
+        events = client.run(args.run).events(
+            after=args.after, until="ended" if args.follow else "now", deltas=not args.json
+        )
+        async with aclosing(events):
+            async for event in events:
+                if args.json:
+                    out.json(event.plain(), indent=None)
+                elif event.type == "text.delta":
+                    reply.add(event)
+                else:
+                    clock = datetime.fromisoformat(event.at).astimezone().strftime("%H:%M:%S")
+                    out.line((f"{event.seq:>4}  {clock}  ", "dim"), *_headline(event))
+                    out.lines(_body(event))
+                if out.is_gone:
+                    break
+    return 0
+
+
+def _headline(event: Event) -> Line:
+    call = f"{one_line(event.tool, 100)} ({event.call})" if event.tool else ""
+    status = (event.status or "", _STYLES.get(event.status or "", "yellow"))
+    why = event.detail or REASONS.get(event.reason or "", "")
+    by = f" by {one_line(event.by, 100)}" if event.by else ""
+    took = f" in {duration(event.duration_ms)}" if event.duration_ms and event.duration_ms >= 100 else ""
+    tail = f"{by}{': ' + one_line(why, 600) if why else ''}"
+    match event.type:
+        case "turn.started":
+            return [(f"turn {event.turn} started", "bold")]
+        case "turn.ended":
+            return [(f"turn {event.turn} ", "bold"), status, took, tail]
+        case "step.started":
+            name = call_label(event.tool, event.arguments, 200) if event.tool else f"model {event.model}"
+            notes = ", ".join(filter(None, [event.call, event.worker and f"on {event.worker}"]))
+            return [name, (f" ({notes})", "dim")]
+        case "step.ended":
+            usage = event.usage and f" ({event.usage.input_tokens:,} tokens in, {event.usage.output_tokens:,} out)"
+            return [f"{call or 'model'} ", status, took, tail, retry_in(event), (usage or "", "dim")]
+        case "input.requested":
+            asks = {"approval": "needs approval", "uncertain": "is uncertain", "pause": "paused", "limit": "at a limit"}
+            return [(f"{call} {asks.get(event.kind or '', event.kind)}".strip(), "yellow"), tail]
+        case "input.resolved":
+            return [f"{call or event.kind} {'settled as ' * (event.kind == 'uncertain')}{event.decision}", tail]
+        case "command.failed":
+            return [(one_line(f"command {event.command_type} ({event.command}) failed: {event.reason}", 600), "red")]
+    return [f"{event.type} {call} ", status, tail]
+
+
+def _body(event: Event) -> list[Line]:
+    lines: list[Line] = []
+    for said in event.messages or ():
+        attached = "".join(f"\n[attached: {name}]" for name in said.attachments)
+        lines += indented(clip(said.text, 4000) + attached, margin=_MARGIN + "> ")
+    if output := event.output or (event.partial.text if event.tool and event.partial else ""):
+        every = output.rstrip().split("\n")
+        if len(every) > _OUTPUT_LINES:
+            half = _OUTPUT_LINES // 2
+            every = [*every[:half], f"… {len(every) - 2 * half:,} more; --json has them", *every[-half:]]
+        lines += indented("\n".join(clip(line, 200) for line in every), "dim", _MARGIN + "  ")
+    return lines

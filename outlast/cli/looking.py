@@ -1,0 +1,100 @@
+"""`status` and `ps`. Neither needs a worker."""
+
+from argparse import Namespace
+
+from rich.cells import cell_len
+
+from outlast.cli import inputs, words
+from outlast.cli.access import as_stored, is_served, opened
+from outlast.cli.screen import Line, err, fit, out
+from outlast.client import Client, Status
+from outlast.core.text import one_line
+
+
+async def status(args: Namespace) -> int:
+    async with opened() as client:
+        run = client.run(args.run)
+        now = await run.status()
+        if args.json:
+            out.json(now.plain())
+            return 0
+        is_open = not (await as_stored(run)).is_terminal
+        served = not is_open or await is_served(client._backend, now.task_queue)
+        connection = client._backend._connection
+        out.lines(_facts(now, connection.link(run.id) if connection else None))
+        out.lines(_present(now, is_open=is_open, served=served))
+    return 0
+
+
+def _facts(status: Status, link: str | None) -> list[Line]:
+    health, usage = words.health(status), status.usage
+    facts = {
+        "Agent": status.agent,
+        "So far": f"turn {status.turn}, {words.count(status.iteration, 'model call')}, "
+        f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out",
+        "Started": f"{words.ago(status.created_at)}, last changed {words.ago(status.updated_at)}",
+        "Labels": ", ".join(f"{key}={value}" for key, value in status.labels.items()),
+        "Inbox": status.unapplied_commands and f"{words.count(status.unapplied_commands, 'command')} not yet applied",
+        "Web UI": link,
+    }
+    lines: list[Line] = [[(status.run, "bold"), "  ", (health.word, health.style)]]
+    return lines + [[(f"  {name:<9}", "dim"), one_line(str(fact), 2000)] for name, fact in facts.items() if fact]
+
+
+def _present(status: Status, *, is_open: bool, served: bool) -> list[Line]:
+    lines: list[Line] = [[]] if status.operations else []
+    for operation in status.operations:
+        health = words.health_of(operation)
+        lines.append([("● ", health.style), words.activity(operation), "  ", (health.word, health.style)])
+        lines += words.indented(health.why) if health.why else []
+        lines += words.indented(operation.tail, "dim")[-3:] if operation.tail else []
+    is_local = words.is_local(status.task_queue)
+    lines += words.decisions(status, follow=is_local and not served)
+    if status.error:
+        lines += [[], *words.indented(status.error, "red", "")]
+    elif status.result:
+        lines += [[], *words.indented(status.result, margin="")]
+    health = words.health(status)
+    if health.is_wrong and (is_open or status.operations):
+        lines += [[], words.remedy(status)]
+    elif not served and not is_local:
+        lines += [[], words.to_type(f"No worker polls {status.task_queue}. To serve it", words.how_to_serve(status))]
+    return lines
+
+
+async def matching(client: Client, args: Namespace) -> list[Status]:
+    states = [each.strip().lower().replace("-", "_") for given in args.state for each in given.split(",")]
+    agent = args.agent and args.agent.strip()
+    return await client.runs(all=args.all, states=states, agent=agent, labels=inputs.labels(args.label))
+
+
+def none_found(args: Namespace) -> str:
+    if args.state or args.agent or args.label:
+        return "No runs match."
+    return "There are no runs." if args.all else "There are no open runs. --all lists those that have ended."
+
+
+async def ps(args: Namespace) -> int:
+    async with opened() as client:
+        statuses = await matching(client, args)
+    if args.json:
+        out.json([each.plain() for each in statuses])
+    elif statuses:
+        out.lines(_table(statuses))
+    else:
+        err.line(none_found(args))
+    return 0
+
+
+def _table(statuses: list[Status]) -> list[Line]:
+    rows = [(("RUN", "AGENT", "STATE", "CHANGED", "DOING"), ["dim"] * 5)]
+    for each in statuses:
+        health = words.health(each)
+        cells = (each.run, each.agent, health.word, words.ago(each.updated_at), words.doing(each))
+        rows.append((cells, ["bold", "", health.style, "dim", ""]))
+    widths = [max(cell_len(cells[at]) for cells, _ in rows) + 2 for at in range(4)]
+    room = max(out.width - sum(widths) - 1, 20)
+    return [
+        [*((cells[at].ljust(width), styles[at]) for at, width in enumerate(widths)), (fit(cells[4], room), styles[4])]
+        for cells, styles in rows
+    ]

@@ -1,0 +1,169 @@
+"""Every command and option. This module imports only the standard library, so that `--help` is quick."""
+
+import argparse
+import difflib
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
+
+_AGENT = "an agent file: agent.toml, agent.py or agent.py:name"
+_FOOTER = """\
+`outlast COMMAND --help` lists a command's options. New here? Try `outlast demo`, then `outlast init`.
+Exit status: 0 done, 1 failed, 2 bad usage or input, 3 the run waits for a person, 130 Ctrl-C."""
+
+
+class _Command(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        message = "".join(each if each.isprintable() else repr(each)[1:-1] for each in message)
+        self.exit(2, f"error: {message.rstrip('.')}. See `{self.prog} --help`.\n")
+
+    def add(self, name: str, help: str, metavar: str | None = None, **options: Any) -> "_Command":
+        self.add_argument(*name.split(), help=help, metavar=metavar or name.upper(), **options)
+        return self
+
+    def flag(self, name: str, help: str) -> "_Command":
+        self.add_argument(*name.split(), help=help, action="store_true")
+        return self
+
+    def run(self) -> "_Command":
+        return self.add("run", "the run's id")
+
+    def call(self) -> "_Command":
+        return self.run().add("call", "the call's id, as `outlast status` shows it")
+
+    def json(self, what: str = "print JSON") -> "_Command":
+        return self.flag("--json", what)
+
+    def grace(self) -> "_Command":
+        return self.add("--grace", "how long running writes may finish on a stop (default: 25s)", "TIME", default="25s")
+
+    def message(self, name: str) -> "_Command":
+        self.add(name, "the message; `-` or nothing reads it from stdin", nargs="?")
+        return self.add("--attach", "send an image or a file with it; repeatable", "FILE", action="append", default=[])
+
+    def labels(self, help: str) -> "_Command":
+        return self.add("--label", f"{help}; repeatable", "KEY=VALUE", action="append", default=[])
+
+    def new_run(self, workspace: str) -> "_Command":
+        self.message("prompt").add("--id", "the run's id; the same id and prompt again attaches to the run", "ID")
+        self.add("--workspace", f"the folder that tools work in (default: {workspace})", "DIR")
+        self.add("--context", "a JSON object for tools, hidden from the model", "JSON")
+        return self.labels("label the run")
+
+    def model(self) -> "_Command":
+        return self.add("--model", "use this model instead, such as openai:gpt-5", "MODEL")
+
+    def steers(self) -> "_Command":
+        self.add("--why", "the reason, for the log", "TEXT", default="")
+        return self.flag("-f --follow", "then follow the run, and serve it if nothing does").grace()
+
+    def filters(self) -> "_Command":
+        self.flag("-a --all", "ended runs too")
+        self.add("--state", "only runs in this state; repeatable", "STATE", action="append", default=[])
+        return self.add("--agent", "only this agent's runs", "NAME").labels("only runs with this label").json()
+
+
+def _whole(least: int) -> Any:
+    def read(text: str) -> int:
+        with suppress(ValueError):
+            if least <= (number := int(text)) < 2**53:
+                return number
+        raise argparse.ArgumentTypeError(f"must be a whole number, {least} or more")
+
+    return read
+
+
+def _commands() -> dict[str, dict[str, _Command]]:
+    groups: dict[str, dict[str, _Command]] = {}
+
+    def command(group: str, name: str, module: str, summary: str) -> _Command:
+        made = groups.setdefault(group, {})[name] = _Command(f"outlast {name}", description=summary, allow_abbrev=False)
+        made.set_defaults(handler=f"{module}:{name}", command=name)
+        return made
+
+    final, detach = "print the final status as JSON, not the answer", "serve it from a background process, and return"
+    each = command("Run", "run", "running", "Start a run, serve it from this process and follow it.")
+    each.add("agent", _AGENT).new_run("the current one").model()
+    each.flag("-y --yes", "approve every call that would ask").flag("-d --detach", detach).grace().json(final)
+    each = command("Run", "resume", "resuming", "Serve and follow a run again, or unpause it.")
+    each.add("run", "the run's id", nargs="?").flag("-a --all", "every open run that `outlast run` began")
+    each.add("--limit", "with --all, take on only the first N in triage order", "N", type=_whole(1))
+    each.flag("-d --detach", detach).grace().json(final)
+    each = command("Run", "worker", "running", "Serve agents until stopped.").add("agent", _AGENT, nargs="+")
+    each.add("--name", "how logs name this worker (default: the host's name)", "NAME")
+    each.add("--task-queue", "serve this task queue, not one named after each agent", "QUEUE").grace()
+    each = command("Run", "start", "running", "Start a run for a worker to serve, and print its id.")
+    each.add("agent", "an agent's name, or its file").new_run("the worker's current one")
+    each.add("--task-queue", "the task queue that its workers serve", "QUEUE")
+    command("Run", "wait", "running", "Follow a run that a worker serves, and print its answer.").run().json(final)
+
+    command("Look", "ps", "looking", "List open runs.").filters()
+    command("Look", "status", "looking", "Show what a run does or waits for.").run().json()
+    each = command("Look", "logs", "logs", "Print a run's events.").run().json("print one JSON event a line")
+    each.flag("-f --follow", "go on until the run ends")
+    each.add("--after", "start after the event with this number", "N", type=_whole(0), default=0)
+    command("Look", "top", "top", "Watch every open run, live.").filters().flag("--once", "print one frame")
+    each = command("Look", "doctor", "doctor", "Find what is wrong, and say how to mend it.")
+    each.add("agent", "agent files whose model settings to check", nargs="*").json()
+
+    each = command("Steer", "send", "steering", "Send a run a message.").run().message("text").steers()
+    each.add("--command-id", "makes it safe to repeat: a message with this id is applied once", "ID")
+    command("Steer", "interrupt", "steering", "End the turn now, and keep its partial output.").run().steers()
+    command("Steer", "pause", "steering", "Let running steps finish, and start no more.").run().steers()
+    command("Steer", "cancel", "steering", "End the turn now, and drop queued messages.").run().steers()
+
+    command("Decide", "approve", "steering", "Let a call run.").call().steers()
+    command("Decide", "deny", "steering", "Refuse a call. The model is told --why.").call().steers()
+    each = command("Decide", "resolve", "steering", "Settle a call that may or may not have taken effect.").call()
+    each.flag("--done", "it took effect").flag("--failed", "it did not").flag("--retry", "dispatch it again")
+    each.add("--result", "what the model is told the call returned", "TEXT", default="").steers()
+    each = command("Decide", "extend", "steering", "Let a run that is at its limit go on.").run()
+    each.add("--steps", "how many more model calls (default: as many as it had)", "N", type=_whole(1)).steers()
+
+    each = command("Set up", "demo", "demo", "Watch an agent survive SIGKILL in the middle of a side effect.")
+    each.add("--model", "a real model, such as openai:gpt-5; its commands run unasked", "MODEL")
+    each = command("Set up", "init", "setup", "Write a starter agent.")
+    each.add("file", "where to write it (default: agent.toml)", nargs="?", default="agent.toml")
+    each.add("--model", "its model (default: one whose key is set)", "MODEL")
+    each = command("Set up", "check", "setup", "Check an agent file and its keys, with no model call.")
+    each.add("agent", _AGENT).model().json()
+    each = command("Set up", "server", "setup", "Start, stop or look at the local Temporal server.")
+    each.add("action", "what to do", "start|stop|status", choices=("start", "stop", "status"), type=str.lower).json()
+
+    command("", "_serve", "background", "What --detach starts.").add("run", "the runs' ids", nargs="+").grace()
+    return groups
+
+
+def _overview(groups: dict[str, dict[str, _Command]]) -> str:
+    lines = ["usage: outlast COMMAND [options]", "", "Durable AI agents on Temporal."]
+    for group in filter(None, groups):
+        lines += ["", f"{group}:", *(f"  {name:<11}{each.description}" for name, each in groups[group].items())]
+    return "\n".join([*lines, "", _FOOTER])
+
+
+def _answer(text: str) -> NoReturn:
+    with suppress(BrokenPipeError):
+        os.write(1, f"{text}\n".encode())
+    sys.exit(0)
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    groups = _commands()
+    commands = {name: each for group in groups.values() for name, each in group.items()}
+    name, *rest = argv or ["--help"]
+    name = name.strip().lower()
+    if name == "help" and rest:
+        name, rest = rest[0].strip().lower(), ["--help"]
+    if name in ("-h", "--help", "help"):
+        _answer(_overview(groups))
+    if name == "--version":
+        from importlib.metadata import version
+
+        _answer(f"outlast {version('outlast')}")
+    if name not in commands:
+        close = difflib.get_close_matches(name, [each for each in commands if each[0] != "_"], n=1)
+        _Command("outlast").error(f"there is no command `{name}`" + (f"; the nearest is `{close[0]}`" if close else ""))
+    # Only the intermixed parser takes an option between AGENT and an optional PROMPT, and it mishandles `--`.
+    return commands[name].parse_args(rest) if "--" in rest else commands[name].parse_intermixed_args(rest)

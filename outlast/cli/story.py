@@ -1,0 +1,139 @@
+"""A run's events as they happen, told briefly: the reply as it streams, and a line or two for each call."""
+
+from datetime import datetime
+
+from outlast.cli.screen import Screen, Span, fit
+from outlast.cli.words import REASONS, count
+from outlast.core.cursor import call_label
+from outlast.core.events import Event
+from outlast.core.progress import duration
+from outlast.core.text import one_line
+
+_OUTPUT_LINES = 3
+_MARKS = {"completed": ("✓", "green"), "failed": ("✗", "red"), "denied": ("✗", "red")}
+_DECISIONS = {
+    "done": "settled as done",
+    "failed": "settled as failed",
+    "retry": "sent again",
+    "unknown": "left unknown",
+}
+
+
+class Reply:
+    """Streams text. A line ending may be split over two deltas, so a last CR waits for what follows."""
+
+    def __init__(self, screen: Screen, margin: str = "") -> None:
+        self._screen, self._margin = screen, margin
+        self._step: str | None = None
+        self._held = ""
+        self._is_at_margin = True
+
+    def add(self, delta: Event) -> None:
+        if delta.step != self._step:
+            self._screen.end_line()
+            self._step, self._held, self._is_at_margin = delta.step, "", True
+        text = self._held + (delta.text or "")
+        text, self._held = (text[:-1], "\r") if text.endswith("\r") else (text, "")
+        if text:
+            body, end = (text[:-1], "\n") if text.endswith("\n") else (text, "")
+            self._screen.stream(self._margin * self._is_at_margin + body.replace("\n", "\n" + self._margin) + end)
+            self._is_at_margin = bool(end)
+
+
+def retry_in(event: Event) -> str:
+    if not event.retry_at:
+        return ""
+    wait = datetime.fromisoformat(event.retry_at) - datetime.fromisoformat(event.at)
+    return f" Trying again in {duration(wait.total_seconds() * 1000)}."
+
+
+class Story:
+    def __init__(self, screen: Screen, margin: str = "") -> None:
+        self._screen, self._margin = screen, margin
+        self._reply = Reply(screen, margin)
+        self._last_step: str | None = None
+        self.open_steps: dict[str | None, str] = {}
+        self.answer: str | None = None
+        """The reply that ended the last turn, if it was shown."""
+
+    def recall(self, event: Event) -> None:
+        """Take in an event without telling it, so that a step which began earlier can be named when it ends."""
+        if event.type == "step.started":
+            self.open_steps[event.step] = call_label(event.tool, event.arguments, 200) if event.tool else "thinking"
+        elif event.type == "step.ended":
+            self.open_steps.pop(event.step, None)
+
+    def tell(self, event: Event) -> None:
+        label = self.open_steps.get(event.step) or event.tool or ""
+        self.recall(event)
+        match event.type:
+            case "text.delta":
+                self._reply.add(event)
+                self._last_step = None
+            case "step.started" if event.tool:
+                name, colon, rest = fit(self.open_steps[event.step], self._room).partition(":")
+                self._line(("● ", "cyan"), (name, "bold"), colon + rest)
+                self._last_step = event.step
+            case "step.started":
+                for said in event.messages or ():
+                    self._line((f"> {said.by}: ", "dim"), one_line(said.text, 200))
+            case "step.ended" if event.tool:
+                self._call_ended(event, label)
+            case "step.ended":
+                self._model_ended(event)
+            case "turn.ended":
+                self.answer = event.text
+            case "input.resolved" if event.by != "--yes":
+                decision = _DECISIONS.get(event.decision or "", event.decision)
+                what = f"{event.tool} ({event.call}) " if event.tool else ""
+                self._line((one_line(f"{what}{decision} by {event.by or 'the end of the turn'}", 200), "dim"))
+            case "input.requested" if event.kind == "pause":
+                self._warn(f"Paused by {event.by}{': ' + event.detail if event.detail else '.'}")
+            case "command.failed":
+                self._warn(f"The command `{event.command_type}` was not applied: {event.reason}.")
+            case "outcome.late":
+                self._warn(f"{event.tool} ({event.call}) had been given up for lost, and has now {event.status}.")
+
+    @property
+    def _room(self) -> int:
+        return max(self._screen.width - len(self._margin) - 5, 20)
+
+    def _line(self, *spans: Span) -> None:
+        self._screen.line(self._margin, *spans)
+        self._last_step = None
+
+    def _warn(self, text: str) -> None:
+        self._line(("! ", "bold yellow"), (one_line(text, 600), "yellow"))
+
+    def _model_ended(self, event: Event) -> None:
+        self._screen.end_line()
+        if event.status == "completed" or (event.detail and not event.retry_at):
+            return  # A failure that ends the turn is told once, as the run's error.
+        if event.detail:
+            limited = "Rate limited. " * (event.reason == "rate_limit")
+            self._warn(f"{limited}{one_line(event.detail, 400).rstrip('.')}.{retry_in(event)}")
+        else:
+            self._warn(f"The reply did not finish: {REASONS.get(event.reason or '', event.reason)}.")
+
+    def _call_ended(self, event: Event, label: str) -> None:
+        mark, style = _MARKS.get(event.status or "", ("!", "yellow"))
+        lines = [line for line in (event.output or "").splitlines() if line.strip() and line != "[Exit status 0]"]
+        shown: list[str] = []
+        if event.output is None and event.status != "completed":
+            gist = f"{event.status}: {event.detail or REASONS.get(event.reason or '', event.reason)}"
+        elif event.status == "completed" and event.tool in ("read_file", "list_dir"):
+            gist = count(len(lines), "line")
+        elif event.status == "completed" and event.tool == "edit_file" and lines:
+            gist = lines[0].partition(" Around it")[0]
+        elif len(lines) <= 1:
+            gist = lines[0] if lines else "done"
+        elif event.tool == "shell":
+            gist, shown = count(len(lines), "line"), lines[-_OUTPUT_LINES:]
+        else:
+            gist = count(len(lines), "line") if event.status == "completed" else lines[0]
+        # Among parallel calls, a result has to say whose it is.
+        whose = "" if event.step == self._last_step else fit(label, self._room // 2) + " · "
+        took = f" · {duration(event.duration_ms)}" if event.duration_ms and event.duration_ms >= 1000 else ""
+        self._line("  ", (mark, style), " ", (fit(whose + one_line(gist, 300), self._room - len(took)) + took, "dim"))
+        for line in shown:
+            self._line("    ", (fit(one_line(line, 300), self._room), "dim"))

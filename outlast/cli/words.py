@@ -1,0 +1,256 @@
+"""A status in plain words, and the commands to type. Every surface takes its wording from here."""
+
+import json
+import re
+import shlex
+import time
+from datetime import datetime
+from typing import NamedTuple
+
+from outlast.cli.screen import Line
+from outlast.client import Status
+from outlast.core.cursor import call_label
+from outlast.core.progress import Snapshot, duration
+from outlast.core.summary import Pending
+from outlast.core.text import one_line
+from outlast.names import queue_of
+
+REASONS = {
+    "worker_restarted": "its worker died",
+    "worker_lost": "its worker was lost",
+    "worker_stopped": "its worker was stopped",
+    "exception": "the tool raised an error",
+    "timeout": "it ran out of time",
+    "stalled": "it made no progress",
+    "interrupted": "the turn was interrupted",
+    "cancelled": "the run was cancelled",
+    "rate_limit": "rate limited",
+    "overflow": "the input is too long",
+    "cut_off": "it was cut off at the output limit",
+    "too_many_calls": "it made too many calls",
+}
+_STATES = {
+    "starting": ("starting", "green"),
+    "running": ("working", "green"),
+    "waiting_input": ("needs input", "yellow"),
+    "waiting_approval": ("needs approval", "yellow"),
+    "waiting_resolution": ("uncertain", "yellow"),
+    "waiting_children": ("waiting", "cyan"),
+    "paused": ("paused", "yellow"),
+    "complete": ("complete", "dim"),
+    "interrupted": ("interrupted", "dim"),
+    "error": ("error", "red"),
+    "cancelled": ("cancelled", "dim"),
+}
+_WORST_FIRST = ("dead", "no worker", "no workflow", "stuck", "retrying", "held", "waiting", "recovering", "working")
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+
+
+class Health(NamedTuple):
+    word: str
+    style: str
+    why: str = ""
+    is_wrong: bool = False
+
+
+def local_queue(uid: str) -> str:
+    return f"run-{uid}"
+
+
+def is_local(queue: str) -> bool:
+    """Whether `outlast run` began the run on this queue, so that `outlast resume` can serve it."""
+    return re.fullmatch(r"run-[0-9a-f]{16}", queue) is not None
+
+
+def typed(verb: str, *ids: str, options: str = "") -> str:
+    """A command that can be pasted. An id may start with a dash."""
+    quoted = shlex.join(ids)
+    words = [options, "--", quoted] if any(each.startswith("-") for each in ids) else [quoted, options]
+    return " ".join(filter(None, ["outlast", verb, *words]))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def ms_since(timestamp: str) -> float:
+    return (time.time() - datetime.fromisoformat(timestamp).timestamp()) * 1000
+
+
+def ago(timestamp: str) -> str:
+    return f"{duration(ms_since(timestamp) // 1000 * 1000)} ago" if timestamp else ""
+
+
+def how_to_serve(status: Status) -> str:
+    queue = status.task_queue
+    if is_local(queue):
+        return typed("resume", status.run)
+    if queue.startswith("local-"):
+        return "start the Python program that began the run"
+    options = "" if queue == queue_of(status.agent) else shlex.quote(f"--task-queue={queue}")
+    return typed("worker", f"./{status.agent}.toml", options=options)
+
+
+def health_of(operation: Snapshot) -> Health:
+    detail, reason = operation.detail or "", operation.stall_reason or ""
+    if operation.state == "stale":
+        return Health("dead", "bold red", f"{reason} {detail}".strip(), True)
+    if operation.state == "stalled":
+        return Health("stuck", "bold red", reason, True)
+    if lock := operation.active_lock:
+        return Health("waiting", "cyan", reason or f"It waits for {lock.owner}.", operation.state == "waiting_on_lock")
+    for sign, word in (("No worker", "no worker"), ("no open workflow", "no workflow"), ("is paused", "held")):
+        if sign in detail:
+            return Health(word, "red", detail, True)
+    if "attempt failed" in detail:
+        return Health("retrying", "red", detail, True)
+    if operation.state == "missing":
+        return Health("queued", "cyan", detail)
+    return Health("recovering", "cyan") if operation.state == "repairing" else Health("working", "green")
+
+
+def worst(status: Status) -> Snapshot | None:
+    def rank(operation: Snapshot) -> int:
+        word = health_of(operation).word
+        return _WORST_FIRST.index(word) if word in _WORST_FIRST else len(_WORST_FIRST)
+
+    return min(status.operations, key=rank, default=None)
+
+
+def health(status: Status) -> Health:
+    if operation := worst(status):
+        return health_of(operation)
+    return Health(*_STATES[status.state], status.error or "", status.state == "error")
+
+
+def mend(status: Status) -> str:
+    """What to type for a run that is not well."""
+    word = health(status).word
+    if word in ("dead", "no worker"):
+        return how_to_serve(status)
+    if word in ("stuck", "waiting"):
+        return typed("interrupt", status.run)
+    if word == "retrying":
+        return typed("logs", status.run, options="--follow")
+    if word == "held":
+        return f"temporal workflow describe {shlex.quote(f'--workflow-id={status.run}')}"
+    return typed("resume", status.run)
+
+
+def name_of(operation: Snapshot) -> str:
+    return operation.label or {"checkpoint": "next step"}.get(
+        operation.operation, operation.operation.replace("_", " ")
+    )
+
+
+def amount(operation: Snapshot) -> str:
+    total = f" of {round(operation.total, 2):,}" if operation.total else ""
+    return f"{round(operation.current, 2):,}{total} {operation.units}" if operation.current or total else ""
+
+
+def activity(operation: Snapshot) -> str:
+    """Such as `shell: pytest -q · 1,204 bytes · 12s`."""
+    elapsed = duration(operation.elapsed_ms // 1000 * 1000) if operation.elapsed_ms >= 1000 else ""
+    return " · ".join(filter(None, [name_of(operation), amount(operation), elapsed]))
+
+
+def doing(status: Status, *, with_amount: bool = True) -> str:
+    """One line on what the run is at."""
+    if operation := worst(status):
+        if operation.state == "missing":
+            return one_line(operation.detail or "", 200)
+        more = f" (+{len(status.operations) - 1} more)" if len(status.operations) > 1 else ""
+        if lock := operation.active_lock:
+            return one_line(f"for {lock.owner}{more}", 200)
+        return one_line((activity(operation) if with_amount else name_of(operation)) + more, 200)
+    if status.pending:
+        first, others = status.pending[0], len(status.pending) - 1
+        text = call_label(first.tool, first.arguments, 160) if first.tool else first.detail or ""
+        return text + (f" (+{others} more)" if others else "")
+    return one_line(status.error or status.result or "", 200)
+
+
+def indented(text: str, style: str = "", margin: str = "    ") -> list[Line]:
+    return [[margin, (line, style)] for line in text.replace("\r\n", "\n").rstrip("\n").split("\n")]
+
+
+def question(pending: Pending) -> list[Line]:
+    """All that a person needs in order to decide. Arguments are never clipped: the end of a command matters too."""
+    mark = ("? ", "bold yellow")
+    if pending.tool is None:
+        return [[mark, pending.detail or pending.kind]]
+    name: Line = [mark, (one_line(pending.tool, 100), "bold"), (f" ({pending.call})", "dim")]
+    if pending.kind != "uncertain":
+        return [[*name, " needs approval"], *_proposal(pending)]
+    why = REASONS.get(pending.reason or "", pending.reason)
+    lines = [[*name, f" may or may not have taken effect: {why}."], *_arguments(pending)]
+    when = pending.dispatched_at or ""
+    facts = {
+        "Dispatched": f"{ago(when)} ({when}) by worker {pending.worker}",
+        "Detail": pending.detail,
+        "Last progress": pending.progress,
+    }
+    lines += [[(f"  {title}: ", "dim"), one_line(fact, 2000)] for title, fact in facts.items() if fact]
+    if pending.output:
+        lines += [[("  Last output:", "dim")], *indented(pending.output)[-20:]]
+    return lines
+
+
+def _proposal(pending: Pending) -> list[Line]:
+    preview = pending.preview or ""
+    if not preview.startswith("--- ") or pending.tool not in ("edit_file", "write_file"):
+        repeats = isinstance(pending.arguments, dict) and "command" in pending.arguments
+        return _arguments(pending) + (indented(preview, "dim") if preview and not repeats else [])
+    lines: list[Line] = [["    ", (line, _DIFF_STYLES.get(line[:1], ""))] for line in preview.rstrip("\n").split("\n")]
+    if preview.endswith("…"):
+        lines.append([("  The diff is cut short. `outlast status --json` has the whole call.", "yellow")])
+    return lines
+
+
+def _arguments(pending: Pending) -> list[Line]:
+    if not isinstance(pending.arguments, dict):
+        return indented(pending.arguments) if pending.arguments else []
+    lines: list[Line] = []
+    for name, value in pending.arguments.items():
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        if (pending.tool, name) == ("shell", "command"):
+            lines += indented(f"$ {text}", "bold")
+        elif "\n" in text:
+            lines += [[(f"    {one_line(name, 100)}:", "dim")], *indented(text, margin="      ")]
+        else:
+            lines.append([(f"    {one_line(name, 100)}: ", "dim"), text])
+    return lines
+
+
+def choices(run: str, pending: Pending, *, follow: bool = False) -> list[tuple[str, str]]:
+    """Each command that answers, and what it means."""
+    tail, ids = " --follow" * follow, (run, pending.call)
+    if pending.kind == "uncertain":
+        meanings = {"done": "it took effect", "failed": "it did not", "retry": "dispatch it again"}
+        return [(typed("resolve", *ids, options=f"--{flag}{tail}"), meaning) for flag, meaning in meanings.items()]
+    if pending.kind == "limit":
+        return [(typed(verb, run, options=tail.strip()), "") for verb in ("extend", "cancel")]
+    return [(typed(verb, *ids, options=tail.strip()), "") for verb in ("approve", "deny")]
+
+
+def remedy(status: Status) -> Line:
+    return to_type("To end the turn" if health(status).word in ("stuck", "waiting") else "To mend it", mend(status))
+
+
+def decisions(status: Status, *, follow: bool) -> list[Line]:
+    """What a blocked run waits for. With `follow`, the commands also serve it."""
+    lines: list[Line] = []
+    for pending in status.pending:
+        answers = choices(status.run, pending, follow=follow)
+        width = max(len(command) for command, _ in answers)
+        lines += [[], *question(pending), [("  Type one of:", "dim")]]
+        for command, meaning in answers:
+            comment = f"{' ' * (width - len(command))}  # {meaning}" if meaning else ""
+            lines.append(["    ", (command, "cyan"), (comment, "dim")])
+    if status.state == "paused":
+        lines += [[], to_type("The run is paused. To go on", typed("resume", status.run))]
+    return lines
+
+
+def to_type(purpose: str, command: str) -> Line:
+    return [f"{purpose}: ", (command, "cyan")]

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, get_args
 
 from temporalio import activity
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from outlast.activities.commit import apply_commands
 from outlast.activities.host import Host, OpenRun, WrongWorkerError
@@ -28,6 +28,8 @@ _CARRY_OUT: dict[StepKind, Callable[[Job, Step], Awaitable[None]]] = {
     "recovery": check_call,
 }
 _MIN_STALE_AFTER_S = 5
+_QUIET = ApplicationErrorCategory.BENIGN
+"""For errors that are logged here. The SDK would log them again, with a traceback."""
 _log = logging.getLogger("outlast")
 
 
@@ -44,9 +46,16 @@ def define_activities(host: Host) -> list[Callable[..., Any]]:
         commit, pulse = Commit.model_validate(request), Pulse("checkpoint")
         task = asyncio.create_task(_explained(host, commit.uid, _commit(host, _run_id(), commit, pulse)))
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        return await _beat_until(host, task, pulse)
+        try:
+            return await _beat_until(host, task, pulse)
+        except asyncio.CancelledError:
+            raise _let_go() from None
 
     return [checkpoint, *map(for_steps, get_args(StepKind))]
+
+
+def _let_go() -> ApplicationError:
+    return ApplicationError("Temporal withdrew this attempt. The work goes on.", type="Withdrawn", category=_QUIET)
 
 
 def _run_id() -> str:
@@ -81,7 +90,7 @@ async def _see_to_step(host: Host, kind: StepKind, uid: str, version: int, numbe
             # Only the run's state says whether the step is to stop. Temporal also cancels what it has lost track of.
             await job.look_again()
             if not job.halted.done():
-                raise
+                raise _let_go() from None
             return await _beat_until(host, job.task, job.pulse)
     finally:
         job.activities -= 1
@@ -124,15 +133,16 @@ async def _explained(host: Host, uid: str, work: Coroutine[Any, Any, Cursor]) ->
         return await work
     except (StoreError, WrongWorkerError) as error:
         _log.warning("%s", error)
-        raise ApplicationError(str(error), type=type(error).__name__) from None
+        raise ApplicationError(str(error), type=type(error).__name__, category=_QUIET) from None
     except DamagedError as error:
         host.forget(uid)
-        raise ApplicationError(str(error), type="DamagedError", non_retryable=True) from None
+        _log.warning("%s", error)
+        raise ApplicationError(str(error), type="DamagedError", non_retryable=True, category=_QUIET) from None
     except Exception as error:
         host.forget(uid)
         _log.exception("A step failed inside Outlast.")
         problem = f"A step failed inside Outlast ({type(error).__name__}); the log of worker {host.name} has more."
-        raise ApplicationError(problem, type="InternalError", non_retryable=True) from None
+        raise ApplicationError(problem, type="InternalError", non_retryable=True, category=_QUIET) from None
 
 
 async def _beat_until(host: Host, task: asyncio.Task[Cursor], pulse: Pulse) -> dict[str, Any]:

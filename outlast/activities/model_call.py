@@ -3,16 +3,18 @@
 import asyncio
 import difflib
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from typing import Any
 
 from outlast.activities.errand import Errand
 from outlast.activities.host import OpenRun
 from outlast.activities.job import Job
 from outlast.activities.outputs import find_tool, read_output
+from outlast.agent import Bindings
 from outlast.core.base import MAX_CALLS_PER_REPLY
 from outlast.core.content import File, Image, Message, Reply, ToolCall, ToolResult
 from outlast.core.events import timestamp
-from outlast.core.spec import AgentSpec
+from outlast.core.spec import AgentSpec, ModelSpec
 from outlast.core.state import State, Step
 from outlast.core.steps import Lost, ModelFailed, Replied, StepResult, Verdict, start_model_call
 from outlast.core.text import clean, clip, parse_arguments
@@ -33,10 +35,12 @@ async def call_model(job: Job, step: Step) -> None:
     spec = await run.spec(turn.spec)
     choice = spec.models[turn.model]
     pulse.label = choice.name
+    pulse.begin(None, "tokens", spec.recovery.stall_after)
     if step.not_before_ms:
         pulse.phase, pulse.subphase = "waiting", f"next try at {timestamp(step.not_before_ms)}"
         why = "the rate limit of {}" if turn.last_failure == "rate_limit" else "{} to recover from a failed call"
         await job.wait_until(step.not_before_ms, why.format(choice.name))
+    await job.prepare(lambda: warm(run.agent, choice))  # Loading an SDK takes seconds, and is no stall of the model.
     attempt = await job.start(lambda change: start_model_call(change, job.ticket, job.claim, choice.name))
     state = run.journal.state
     pulse.begin(attempt.step, "tokens", spec.recovery.stall_after)
@@ -57,6 +61,14 @@ async def call_model(job: Job, step: Step) -> None:
         stopped = await job.watch(task, timeout_s=None, stop_on_stall=True)
         task.cancel()
         await job.end(_result(job, task, stopped, choice.name))
+
+
+async def warm(agent: Bindings, choice: ModelSpec) -> None:
+    """Import the provider's SDK. If that fails, the call itself says why."""
+    with suppress(Exception):
+        model = agent.model(choice)
+        if not agent.is_own(model) and (load := getattr(model, "warm", None)):
+            await load()
 
 
 def _result(job: Job, task: asyncio.Task[Replied], stopped: str | None, model: str) -> StepResult:

@@ -23,7 +23,7 @@ from outlast.tools import guard
 from outlast.tools.context import ToolContext, ToolError
 from outlast.tools.tool import Tool
 
-_TIME_TO_STOP_S = 0.4
+_TIME_TO_STOP_S = 0.7
 _log = logging.getLogger("outlast")
 
 
@@ -32,6 +32,7 @@ async def call_tool(job: Job, step: Step) -> None:
     assert state.head.turn is not None
     limits, recovery, call = state.head.turn.limits, state.head.turn.recovery, state.tool_call(step.call)
     pulse.label = call.name if job.host.private else call_label(call.name, shown_arguments(call.arguments), 120)
+    pulse.begin(None, "items", recovery.stall_after)
     if step.not_before_ms:
         pulse.phase, pulse.subphase = "waiting", f"next try at {timestamp(step.not_before_ms)}"
         await job.wait_until(step.not_before_ms, f"{call.name} to recover from a failed call")

@@ -12,6 +12,8 @@ from outlast.names import WORKFLOW_TYPE
 from outlast.store.base import Store
 
 RPC_TIMEOUT = timedelta(seconds=10)
+_WORKFLOW_TASK_TIMEOUT = timedelta(seconds=5)
+"""A task that a worker dies with waits this long. Ours take milliseconds, and one that times out is only repeated."""
 
 
 class Backend:
@@ -36,6 +38,7 @@ class Backend:
                 {"uid": record.uid},
                 id=record.run,
                 task_queue=record.task_queue,
+                task_timeout=_WORKFLOW_TASK_TIMEOUT,
                 start_signal=name,
                 start_signal_args=[{"id": command_id, "stored": True}],
                 static_summary=f"Agent `{record.agent}`",

@@ -57,6 +57,7 @@ def stored_status(record: RunRecord, seen: Glance) -> Status:
         run=record.run,
         agent=record.agent,
         **{name: getattr(seen.summary, name) for name in shared},
+        operations=(seen.last_step,) if seen.last_step else (),
         unapplied_commands=seen.unapplied,
         labels=record.labels,
         task_queue=record.task_queue,

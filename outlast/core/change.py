@@ -20,6 +20,8 @@ class Change:
         """The worker's current definition of the agent, which a new turn takes."""
         self.now_ms = now_ms
         self.events: list[Event] = []
+        self.turns: dict[int, Turn] = {self.head.turns: self.head.turn} if self.head.turn else {}
+        """Every turn that was open at some point of the change, by number."""
 
     @property
     def turn(self) -> Turn:

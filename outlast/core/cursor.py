@@ -71,9 +71,10 @@ def cursor_of(state: State, *, after_ticket: int | None, private: bool) -> Curso
 
 def _label(state: State, step: Step, private: bool) -> str:
     if not step.call:
-        return ""
+        return f"reply {state.head.position.iteration + 1}"
     call = state.tool_call(step.call)
-    return call.name if private else call_label(call.name, shown_arguments(call.arguments), _LABEL_CHARS)
+    label = call_label(call.name, None if private else shown_arguments(call.arguments), _LABEL_CHARS)
+    return f"check {label}" if step.kind == "recovery" else label
 
 
 def call_label(tool: str, arguments: dict[str, Any] | str | None, max_chars: int) -> str:

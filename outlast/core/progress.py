@@ -1,8 +1,9 @@
 """Alive and advancing are two clocks. `resolve` turns them into one state, for every surface."""
 
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from outlast.core.base import Value
+from outlast.core.events import Event
 
 Operation = Literal["model_call", "tool_call", "harness_turn", "compaction", "checkpoint", "restore", "recovery"]
 Health = Literal["missing", "ready", "stale", "waiting_on_lock", "stalled", "repairing", "building"]
@@ -82,6 +83,26 @@ def resolve(
         reason = f"Its worker is alive, but it has made no progress for {duration(still_ms)}."
         return _snapshot(report, now_ms, "stalled", reason)
     return _snapshot(report, now_ms, "repairing" if report.operation in ("restore", "recovery") else "building")
+
+
+def finished(end: Event, at_ms: int, now_ms: int) -> Snapshot | None:
+    """A step that has completed, from its end event. It is the only way for a step to be `ready`."""
+    if end.status != "completed":
+        return None
+    report = Report(
+        operation=cast(Operation, end.kind),
+        phase="completed",
+        current=1,
+        total=1,
+        units="steps",
+        started_at_ms=at_ms - (end.duration_ms or 0),
+        heartbeat_at_ms=at_ms,
+        last_forward_progress_at_ms=at_ms,
+        stall_threshold_ms=0,
+        step=end.step,
+        label=end.tool,
+    )
+    return resolve(report, now_ms)
 
 
 def _snapshot(report: Report, now_ms: int, state: Health, reason: str | None = None) -> Snapshot:

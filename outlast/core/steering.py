@@ -4,7 +4,7 @@ from outlast.core.calls import Outcome, refuse, settle
 from outlast.core.change import Change
 from outlast.core.commands import Command, Malformed
 from outlast.core.content import Message, Text
-from outlast.core.state import Entry, Queued, Stop
+from outlast.core.state import Ending, EndStatus, Entry, Queued, Stop
 from outlast.core.summary import Summary, summarise
 from outlast.core.turns import advance, drop_planned
 
@@ -104,16 +104,16 @@ def _unpause(change: Change, command: Command) -> None:
 
 def _stop(change: Change, command: Command) -> None:
     head = change.head
+    if head.turn is None and (command.type == "interrupt" or not head.queue):
+        _fail(change, command.id, command.type, "no turn is open")
+        return
     _unpause(change, command)
+    status: EndStatus = "cancelled" if command.type == "cancel" else "interrupted"
     if command.type == "cancel":
         for message_id in head.queue:
             _fail(change, message_id, "send", "the run was cancelled before the model saw the message")
         head.queue = {}
     if head.turn is None:
-        _fail(change, command.id, command.type, "the run has no turn yet")
-    elif command.type == "cancel":
-        head.turn.stop = Stop(status="cancelled", reason="cancelled", detail=command.why, by=command.by, at_once=True)
-    elif not (head.turn.stop and head.turn.stop.at_once):
-        head.turn.stop = Stop(
-            status="interrupted", reason="interrupted", detail=command.why, by=command.by, at_once=True
-        )
+        head.ending = Ending(status=status)
+    elif command.type == "cancel" or not (head.turn.stop and head.turn.stop.at_once):
+        head.turn.stop = Stop(status=status, reason=status, detail=command.why, by=command.by, at_once=True)

@@ -56,7 +56,7 @@ def _begin_turn(change: Change) -> None:
     first: Queued = next(iter(head.queue.values()))
     head.turns += 1
     head.ending = None
-    head.turn = Turn(
+    head.turn = change.turns[head.turns] = Turn(
         spec=spec.digest,
         started_ms=change.now_ms,
         models=len(spec.models),
@@ -97,6 +97,9 @@ def end_turn(change: Change, ending: Ending, reason: str = "", by: str = "") -> 
     assert not turn.steps and not turn.calls, "steps end before their turn"
     if turn.at_limit:
         change.emit("input.resolved", kind="limit", call="max_steps", decision="withdrawn", by=by)
+    if change.head.paused and not change.head.queue:  # With a message queued, the pause holds the next turn back.
+        change.head.paused = False
+        change.emit("input.resolved", kind="pause", decision="withdrawn", by=by)
     change.emit(
         "turn.ended",
         status=ending.status,
@@ -107,4 +110,4 @@ def end_turn(change: Change, ending: Ending, reason: str = "", by: str = "") -> 
         usage=turn.usage,
         duration_ms=max(change.now_ms - turn.started_ms, 0),
     )
-    change.head.turn, change.head.ending, change.head.paused = None, ending, False
+    change.head.turn, change.head.ending = None, ending

@@ -77,9 +77,9 @@ class Checkpoints:
         keys = self._store.keys(self._incremental, 1)
         return _LAST_VERSION - int(keys[0].removeprefix(self._incremental)) if keys else 0
 
-    def newest(self) -> Header | None:
+    def newest(self) -> Checkpoint | None:
         version = self.newest_version()
-        return next(self.between(version - 1, version)).header if version else None
+        return next(self.between(version - 1, version)) if version else None
 
     def between(self, after: int, last: int) -> Iterator[Checkpoint]:
         for start in range(after + 1, last + 1, _MAX_BATCH):

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from outlast.core.commands import Command
-from outlast.core.summary import Summary, summarise
+from outlast.core.progress import Snapshot, finished
+from outlast.core.summary import ACTIVE, Summary, summarise
+from outlast.store.journal import now_ms
 from outlast.store.runs import StoredRun
 
 _DECISIONS = ("approve", "deny", "resolve", "extend")
@@ -15,14 +17,17 @@ class Glance:
     version: int
     updated_ms: int
     unapplied: int
+    last_step: Snapshot | None = None
+    """The step that ended last, if the run has been at rest since."""
 
 
 def glance(stored: StoredRun, *, whole: bool = False) -> Glance:
     """`whole` loads the run's state if the summary has clipped anything."""
     # The inbox comes first: a command that leaves it meanwhile is then in the checkpoint that is read second.
-    commands, header = stored.commands(), stored.checkpoints.newest()
-    if header is None:
+    commands, newest = stored.commands(), stored.checkpoints.newest()
+    if newest is None:
         return Glance(Summary(state="starting"), 0, stored.record.created_at_ms, len(commands))
+    header = newest.header
     summary = header.summary
     if whole and summary.is_brief:
         summary = summarise(stored.checkpoints.load().state, brief=False)
@@ -38,4 +43,6 @@ def glance(stored: StoredRun, *, whole: bool = False) -> Glance:
                 summary = summary.model_copy(update={"state": "starting", "result": None, "error": None})
         elif moves_on and not pending:
             summary = summary.model_copy(update={"state": "running"})
-    return Glance(summary, header.version, header.at_ms, len(commands))
+    ends = [] if summary.state in ACTIVE else [e for e in newest.events(stored.record) if e.type == "step.ended"]
+    last_step = finished(ends[-1], header.at_ms, now_ms()) if ends else None
+    return Glance(summary, header.version, header.at_ms, len(commands), last_step)

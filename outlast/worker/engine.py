@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -11,11 +10,12 @@ from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest, ListSearchAttributesRequest
 from temporalio.client import Client as Temporal
 from temporalio.service import RPCError, RPCStatusCode
-from temporalio.worker import UnsandboxedWorkflowRunner
+from temporalio.worker import PollerBehaviorAutoscaling, UnsandboxedWorkflowRunner
 from temporalio.worker import Worker as TemporalWorker
 
 from outlast.activities.definitions import define_activities
 from outlast.activities.host import Host
+from outlast.activities.model_call import warm
 from outlast.agent import Bindings
 from outlast.connection import Connection
 from outlast.errors import OutlastError
@@ -26,6 +26,8 @@ from outlast.worker.boot import find_leftovers, recover
 from outlast.workflows.run import RunWorkflow
 
 _SLOTS = 2000
+_POLLS = PollerBehaviorAutoscaling(minimum=1, initial=1, maximum=10)
+"""Few at rest: each open poll of a frozen or cut-off worker swallows a task, which then has to time out."""
 _TIME_TO_REPORT_S = 3
 _SERVER_CHECK_S = 1
 _log = logging.getLogger("outlast")
@@ -60,7 +62,7 @@ class Engine:
         host = self.host
         for queue, agent in wanted:
             if host.agents.setdefault((queue, agent.spec.name), agent) is agent:
-                self._chore(_warm(agent))
+                self._chore(warm(agent, agent.spec.models[0]))
         queues = [queue for queue in dict.fromkeys(queue for queue, _ in wanted) if queue not in self._workers]
         for queue in queues:
             host.incarnation.serve(queue)
@@ -80,6 +82,8 @@ class Engine:
             activities=define_activities(self.host),
             workflow_runner=UnsandboxedWorkflowRunner(),  # No user code runs in the workflow.
             max_concurrent_activities=_SLOTS,
+            workflow_task_poller_behavior=_POLLS,
+            activity_task_poller_behavior=_POLLS,
             max_heartbeat_throttle_interval=timedelta(milliseconds=100),  # The activities set the pace themselves.
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
             graceful_shutdown_timeout=timedelta(days=1),  # `stop` ends the steps itself.
@@ -124,14 +128,6 @@ class Engine:
 async def _wait(tasks: list[asyncio.Task[Any]], timeout_s: float) -> None:
     if tasks:
         await asyncio.wait(tasks, timeout=timeout_s)
-
-
-async def _warm(agent: Bindings) -> None:
-    """Import the provider's SDK while the run starts. If that fails, the first model call says why."""
-    with suppress(Exception):
-        model = agent.model(agent.spec.models[0])
-        if not agent.is_own(model) and (warm := getattr(model, "warm", None)):
-            await warm()
 
 
 async def wake(temporal: Temporal, run: str) -> None:

@@ -42,7 +42,7 @@ def check_log(events, *, ended=True, messages=()):
             case "turn.ended":
                 assert turn == event.turn, f"turn {event.turn} ended twice, or never started"
                 assert not open_steps, f"turn {turn} ended before its steps {list(open_steps)}"
-                assert not asked, f"turn {turn} ended with questions open: {asked}"
+                assert asked <= {("pause", None)}, f"turn {turn} ended with questions open: {asked}"
                 assert event.status == "completed" or event.reason
                 turn = None
             case "step.started":
@@ -76,6 +76,7 @@ def check_log(events, *, ended=True, messages=()):
             case "command.failed":
                 delivered[event.command] += 1
     assert not ended or turn is None, f"turn {turn} never ended"
+    assert not ended or not asked, f"questions are still open: {asked}"
     assert not (twice := [command for command, count in delivered.items() if count > 1]), f"applied twice: {twice}"
     assert not (lost := set(messages) - set(delivered)), f"messages were lost: {lost}"
 

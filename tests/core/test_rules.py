@@ -1,0 +1,199 @@
+"""The rules under any order of events: a seeded random driver plays worker, model, tools and operator."""
+
+import random
+
+import pytest
+
+from outlast.core.calls import Outcome, record_late
+from outlast.core.change import Change
+from outlast.core.commands import Command
+from outlast.core.content import Reply, Text, ToolCall
+from outlast.core.delta import Delta, delta_of, fold
+from outlast.core.events import Event, Partial
+from outlast.core.spec import AgentSpec, Limits, ModelSpec, Recovery
+from outlast.core.state import Attempt, State
+from outlast.core.steering import apply_command
+from outlast.core.steps import (
+    Lost,
+    ModelFailed,
+    Replied,
+    Verdict,
+    close_open,
+    end_check,
+    end_step,
+    start_model_call,
+    start_tool_call,
+)
+from outlast.core.summary import summarise, triage
+from outlast.core.turns import advance
+from tests.support.checker import check_log, check_pairing
+
+OK = Outcome(content=(Text(text="ok"),))
+
+
+class Driver:
+    def __init__(self, seed):
+        self.random = chance = random.Random(seed)
+        recovery = Recovery(
+            on_restart=chance.choice(["resume", "interrupt"]),
+            on_uncertain=chance.choice(["ask", "ask", "report", "fail"]),
+            model_attempts=2,
+        )
+        models = (ModelSpec(name="a"), ModelSpec(name="b"))[: chance.randint(1, 2)]
+        self.spec = AgentSpec(name="a", models=models, recovery=recovery, limits=Limits(max_steps=4))
+        self.state, self.events, self.sent, self.zombies, self.count = State(), [], [], [], 0
+
+    def change(self, rule):
+        change = Change(self.state, self.spec, now_ms=1000 + self.state.version)
+        rule(change)
+        advance(change)
+        delta = Delta.model_validate_json(delta_of(change).dump())
+        if delta == Delta():
+            assert not change.events
+            return False
+        folded = fold(self.state, [delta])
+        assert folded == change.state
+        assert (list(folded.calls), list(folded.head.queue)) == (list(change.state.calls), list(change.head.queue))
+        self.state = change.state
+        self.events += change.events
+        check_pairing([entry.message for entry in self.state.conversation], set(self.state.calls))
+        assert summarise(self.state).state != "running" or self.state.steps, "it runs, but has nothing to do"
+        return True
+
+    def command(self, type, **fields):
+        self.count += 1
+        command = Command(id=f"k{self.count}", type=type, **fields)
+        self.change(lambda change: apply_command(change, command))
+        if type != "worker_restarted":
+            assert not self.change(lambda change: apply_command(change, command)), "a command applied twice"
+        return command.id
+
+    def work(self, *, kind_world):
+        ticket, step = self.random.choice(list(self.state.steps.items()))
+        self.count += 1
+        claim = Attempt(token=str(self.count), worker="w", incarnation="i", claimed_ms=1)
+        if step.kind == "recovery":
+            found = self.random.choice([OK, "not_done", "fenced", None])
+            self.change(lambda change: end_check(change, ticket, found))
+        elif step.attempt:
+            result = self.result(step, kind_world)
+            if isinstance(result, Lost) and step.call and self.state.calls[step.call].effect == "write":
+                self.zombies.append((step.call, step.attempt))
+            self.change(lambda change: end_step(change, ticket, result))
+        elif step.call:
+            effect = ["read", "idempotent", "write", "write"][sum(step.call.encode()) % 4]
+            self.change(lambda change: start_tool_call(change, ticket, claim, effect, self.random.random() < 0.5))
+        else:
+            assert not self.state.calls
+            self.change(lambda change: start_model_call(change, ticket, claim, "m"))
+
+    def result(self, step, kind_world):
+        chance = self.random
+        if kind_world:
+            return OK if step.call else Replied(Reply(parts=(Text(text="done"),)))
+        if chance.random() < 0.25:
+            reasons = ["worker_lost", "worker_stopped", *(["timeout", "exception"] if step.call else [])]
+            return Lost(chance.choice(reasons), partial=Partial(text="so far"), over=chance.random() < 0.5)
+        if step.call:
+            return chance.choice([OK, Outcome.error("no")])
+        if chance.random() < 0.2:
+            return ModelFailed(chance.choice(["transient", "rate_limit", "overflow", "fatal", "stalled"]), "failed")
+        calls = [ToolCall(name="t")] * chance.randint(0, 4)
+        rulings = [chance.choice(["allow", "allow", "approved", "ask", "deny", "invalid"]) for _ in calls]
+        finish = chance.choice(["stop"] * 6 + ["length"])
+        return Replied(Reply(parts=tuple(calls), finish=finish), [Verdict(each, "why") for each in rulings])
+
+    def answer(self):
+        pending = self.random.choice(summarise(self.state).pending)
+        if pending.kind == "limit":
+            self.command("extend")
+        elif pending.kind == "approval":
+            self.command(self.random.choice(["approve", "deny"]), call=pending.call)
+        else:
+            outcome = self.random.choice(["done", "failed", "retry"])
+            self.command("resolve", call=pending.call, step=pending.step, outcome=outcome)
+
+    def crash(self):
+        lost = {
+            step.attempt.step: Lost("worker_restarted", over=True) for step in self.state.steps.values() if step.attempt
+        }
+        self.change(lambda change: close_open(change, lost))
+        assert not self.change(lambda change: close_open(change, lost)), "repeating a recovery added something"
+        self.command("worker_restarted", incarnation="i")
+
+    def move(self):
+        roll = self.random.random()
+        if roll < 0.7 and self.state.steps:
+            self.work(kind_world=False)
+        elif roll < 0.8 and summarise(self.state).pending:
+            self.answer()
+        elif roll < 0.86:
+            self.sent.append(self.command("send", text="hi"))
+        elif roll < 0.89:
+            self.crash()
+        elif roll < 0.93 and self.zombies:
+            call, attempt = self.zombies.pop(self.random.randrange(len(self.zombies)))
+            self.change(lambda change: record_late(change, call, "t", attempt, OK))
+            assert not self.change(lambda change: record_late(change, call, "t", attempt, OK))
+        else:
+            self.command(self.random.choice(["interrupt", "cancel", "pause", "resume", "resume", "extend"]))
+
+    def come_to_rest(self):
+        self.command("resume")
+        for _ in range(200):
+            if self.state.steps:
+                self.work(kind_world=True)
+            elif summarise(self.state).pending:
+                self.answer()
+
+
+@pytest.mark.parametrize("seeds", [range(start, start + 40) for start in range(0, 160, 40)], ids=str)
+def test_any_history_keeps_the_invariants_and_one_more_turn_succeeds(seeds):
+    for seed in seeds:
+        print("seed", seed)
+        driver = Driver(seed)
+        for _ in range(80):
+            driver.move()
+        driver.come_to_rest()
+        driver.sent.append(driver.command("send", text="One more."))
+        driver.come_to_rest()
+
+        check_log(driver.events, messages=driver.sent)
+        assert summarise(driver.state).result == "done"
+
+
+def log(*lines):
+    return [Event(type=type, turn=1, **fields) for type, fields in lines]
+
+
+TURN, TURN_END = ("turn.started", {}), ("turn.ended", {"status": "completed"})
+WRITE = ("step.started", {"step": "s1", "call": "c", "effect": "write"})
+LOST = ("step.ended", {"step": "s1", "call": "c", "status": "uncertain", "reason": "worker_lost"})
+
+
+@pytest.mark.parametrize(
+    ("events", "complaint"),
+    [
+        (log(TURN, WRITE, LOST, ("step.started", WRITE[1] | {"step": "s2"})), "was repeated"),
+        (log(TURN, WRITE, LOST, LOST), "ended twice"),
+        (log(TURN, WRITE, TURN_END), "before its steps"),
+        (log(TURN), "never ended"),
+        (log(TURN, TURN_END), "were lost"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_checker_refuses_a_broken_log(events, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        check_log(events, messages=["m"])
+
+
+def test_triage_puts_active_before_blocked_then_the_newest_first_and_keeps_ties_in_order():
+    runs = [
+        ("complete", 9),
+        ("paused", 5),
+        ("running", 1),
+        ("waiting_children", 7),
+        ("starting", 2),
+        ("waiting_input", 5),
+    ]
+    assert triage(runs, lambda run: run) == [runs[at] for at in (4, 2, 3, 1, 5, 0)]

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -23,7 +24,10 @@ def main():
         parser.error("--seed must be 0 or more")
     folder, say = Path(tempfile.mkdtemp(prefix=f"outlast-faults-{args.seed}-")), partial(print, file=sys.stderr)
     say(f"Seed {args.seed}, in {folder}")
+    stdout = os.dup(1)
+    os.dup2(2, 1)  # Temporal's SDK may log to standard output while the server is down.
     trial = asyncio.run(run_trial(folder, args.seed, args.faults, bypass_receipts=args.bypass_receipts, on_fault=say))
+    os.dup2(stdout, 1)
     print(json.dumps(trial.figures(), indent=2))
     if trial.violations:
         say(trial.failure())

@@ -44,7 +44,8 @@ class Story:
     async def _until_at_rest(self):
         asked_at = 0.0
         while True:
-            has_commands, header = self.stored.has_commands(), self.stored.checkpoints.newest()
+            has_commands, newest = self.stored.has_commands(), self.stored.checkpoints.newest()
+            header = newest and newest.header
             if header and header.summary.is_terminal and not has_commands:
                 return
             if has_moved := header and header.version > self.version:

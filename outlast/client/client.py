@@ -27,6 +27,7 @@ from outlast.store.base import Store, off_loop, open_store
 from outlast.store.glance import glance
 from outlast.store.journal import now_ms
 from outlast.store.runs import Sent, StoredRun
+from outlast.telemetry.settings import current_traceparent
 
 if TYPE_CHECKING:
     from outlast.agent import Agent
@@ -104,6 +105,7 @@ class Client:
         return queue_of(agent)
 
     async def _deliver(self, stored: StoredRun, command: Command, *, may_be_repeat: bool) -> Turn:
+        command = command.model_copy(update={"traceparent": current_traceparent()})
         command, after_version, is_applied = await off_loop(_store_message, stored, command, may_be_repeat)
         if not (is_applied and (await off_loop(glance, stored)).summary.is_terminal):
             await self._backend.signal(stored.record, "send", command.id)

@@ -17,14 +17,16 @@ from pydantic import TypeAdapter, ValidationError
 from outlast.activities.host import Host
 from outlast.agent import Agent
 from outlast.connection import connect
-from outlast.core.progress import duration
+from outlast.core.progress import Report, duration
 from outlast.core.spec import Seconds
+from outlast.core.state import RunRecord
 from outlast.core.text import one_line
 from outlast.errors import UsageError
 from outlast.home import home
 from outlast.incarnations import Incarnation
 from outlast.names import queue_of
 from outlast.store.base import open_store
+from outlast.telemetry.observe import Telemetry
 from outlast.tools.guard import Guard
 from outlast.worker.engine import Engine, wake
 from outlast.worker.signals import stop_signals
@@ -136,6 +138,9 @@ class Worker:
         private = os.environ.get("OUTLAST_PRIVATE", "").strip().lower() not in ("", "0", "false", "no")
         guard, woken = Guard(incarnation.id), partial(wake, connection.temporal)
         host = Host(store, self.name, incarnation, guard, self._deps, private, app_loop, woken)
+        telemetry = Telemetry(private, partial(_reports, host))
+        host.observer, host.scope = telemetry.observer, telemetry.scope
+        closing.callback(telemetry.close)
         closing.callback(lambda: incarnation.close(still_acting=bool(host.stragglers or host.jobs)))
         closing.callback(guard.close)
         self._engine = Engine(host, connection)
@@ -154,3 +159,8 @@ class Worker:
         await engine.stop(self._grace_s)
         if engine.failure.done():
             engine.failure.result()
+
+
+def _reports(host: Host) -> list[tuple[RunRecord, Report]]:
+    jobs = [job for jobs in list(host.jobs.values()) for job in list(jobs.values()) if hasattr(job, "run")]
+    return [(job.run.record, job.pulse.report(stale_after_s=0, private=True)) for job in jobs]

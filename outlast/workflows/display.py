@@ -8,28 +8,51 @@ from temporalio.common import SearchAttributeKey
 from outlast.core.cursor import Cursor
 from outlast.names import MEMO, SEARCH_ATTRIBUTES
 
+_LINK_OR_TAG = re.compile(r"\][(:]|<[a-z/!?]|://|www\.", re.IGNORECASE)
+_ONLY_WORDS = re.compile(r"(?:[^\W_]|(?<=[^\W_])_(?=[^\W_])|[ ,;:.'/=()-])*")
+
 
 class Display:
     def __init__(self) -> None:
         self._shown: dict[str, str] = {}
+        self._indexed: tuple[str, ...] = ()
 
     def show(self, cursor: Cursor, agent: str, problem: str) -> None:
         """Each update is an event in history, so only a change is sent. With no `agent`, nothing is indexed."""
         state = "error" if problem else cursor.state
         fields = {"state": state, "stage": cursor.stage, "waits_for": cursor.waits_for, "problem": problem}
         shown = {name: text for name, text in fields.items() if text}
-        if shown == self._shown:
-            return
-        self._shown = shown
-        workflow.upsert_memo({MEMO: shown})
-        lines = (f"{name.replace('_', ' ').capitalize()}: {as_text(text)}" for name, text in shown.items())
-        workflow.set_current_details("\n\n".join(lines))
-        if agent:
-            values = zip(SEARCH_ATTRIBUTES, (agent, state, cursor.stage), strict=True)
+        if shown != self._shown:
+            self._shown = shown
+            workflow.upsert_memo({MEMO: shown})
+            # The workflow's summary names the agent too, but Temporal drops that at a continue-as-new.
+            named = {"agent": agent} if agent else {}
+            workflow.set_current_details(details(named | shown, workflow.info().workflow_id))
+        if agent and (indexed := (agent, state, cursor.stage)) != self._indexed:
+            self._indexed = indexed
+            values = zip(SEARCH_ATTRIBUTES, indexed, strict=True)
             workflow.upsert_search_attributes([SearchAttributeKey.for_keyword(k).value_set(v) for k, v in values])
 
 
-def as_text(text: str) -> str:
-    """The UI reads summaries and details as Markdown. What could be taken for markup or a link goes in a code span."""
-    is_plain = re.fullmatch(r"[\w ,:./=()-]*", text) and not re.search(r"://|www\.|\b_", text)
-    return text if is_plain else f"`{text.replace('`', chr(39))}`"
+def details(shown: dict[str, str], run: str) -> str:
+    """Current details, which the UI renders as Markdown."""
+    lines = []
+    for name, text in shown.items():
+        is_safe = _ONLY_WORDS.fullmatch(text) and not _LINK_OR_TAG.search(text)
+        lines.append(f"**{name.replace('_', ' ').capitalize()}:** {text if is_safe else _code(text)}")
+    return "\n\n".join([*lines, f"For more, run {_code(f'outlast status {run}')}"])
+
+
+def as_text(summary: str) -> str:
+    """The UI shows an activity's summary as it is, so quoting is noise there.
+
+    But Temporal's API lets a viewer read it as Markdown, so what would become a link, an image or a tag is quoted.
+    """
+    return _code(summary) if _LINK_OR_TAG.search(summary) else summary
+
+
+def _code(text: str) -> str:
+    """A code span whose fence is longer than any run of backticks inside it. A blank line would end it."""
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    fence, pad = "`" * (longest + 1), " " * bool(longest)
+    return f"{fence}{pad}{' '.join(text.split())}{pad}{fence}"

@@ -1,0 +1,49 @@
+"""Every name that leaves the process. Those in `gen_ai` follow one version of OpenTelemetry's conventions."""
+
+SCOPE = "outlast"
+SCHEMA_URL = "https://opentelemetry.io/schemas/1.40.0"
+
+INVOKE_AGENT = "invoke_agent"
+OPERATIONS = {"model_call": "chat", "tool_call": "execute_tool"}
+PROVIDERS = {"openai-responses": "openai"}
+"""Where the conventions' name for a provider is not Outlast's."""
+
+OPERATION = "gen_ai.operation.name"
+AGENT = "gen_ai.agent.name"
+CONVERSATION = "gen_ai.conversation.id"
+PROVIDER = "gen_ai.provider.name"
+MODEL = "gen_ai.request.model"
+TOOL = "gen_ai.tool.name"
+CALL = "gen_ai.tool.call.id"
+TOKEN_TYPE = "gen_ai.token.type"
+ERROR_TYPE = "error.type"
+USAGE = {
+    "input_tokens": "gen_ai.usage.input_tokens",
+    "output_tokens": "gen_ai.usage.output_tokens",
+    "cache_read_tokens": "gen_ai.usage.cache_read.input_tokens",
+    "cache_write_tokens": "gen_ai.usage.cache_creation.input_tokens",
+}
+
+INPUT_MESSAGES = "gen_ai.input.messages"
+OUTPUT_MESSAGES = "gen_ai.output.messages"
+ARGUMENTS = "gen_ai.tool.call.arguments"
+RESULT = "gen_ai.tool.call.result"
+
+TURN = "outlast.turn"
+STEP = "outlast.step"
+WORKER = "outlast.worker"
+EFFECT = "outlast.effect"
+STATUS = "outlast.status"
+REASON = "outlast.reason"
+DETAIL = "outlast.detail"
+BY = "outlast.by"
+STATE = "outlast.state"
+
+TOKEN_USAGE = "gen_ai.client.token.usage"
+MODEL_DURATION = "gen_ai.client.operation.duration"
+STEP_DURATION = "outlast.step.duration"
+TURN_DURATION = "outlast.turn.duration"
+OPEN_STEPS = "outlast.steps.open"
+STALLS = "outlast.stalls"
+UNCERTAIN_CALLS = "outlast.uncertain_calls"
+RECOVERIES = "outlast.recoveries"

@@ -1,0 +1,112 @@
+"""Reading a stored change: which turns and steps it ended, and what is to be said of each. No OpenTelemetry here."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from outlast.core.change import Change
+from outlast.core.events import Event
+from outlast.core.spec import AgentSpec
+from outlast.core.state import RunRecord, Turn
+from outlast.core.steps import WORKER_REASONS
+from outlast.telemetry import content
+from outlast.telemetry import conventions as names
+
+Attributes = dict[str, str | int]
+Disclosure = Literal["private", "usual", "content"]
+_CHOSEN = ("denied", "policy", "interrupted", "cancelled")
+"""Reasons that are someone's decision, and so no error."""
+
+
+@dataclass(frozen=True)
+class End:
+    record: RunRecord
+    event: Event
+    traceparent: str
+    name: str
+    end_ms: int
+    attributes: Attributes
+
+    @property
+    def was_lost(self) -> bool:
+        return self.event.step is not None and self.event.reason in WORKER_REASONS
+
+
+def turn_name(record: RunRecord) -> str:
+    return f"{names.INVOKE_AGENT} {record.agent}"
+
+
+def turn_attributes(record: RunRecord, turn: int) -> Attributes:
+    """What is known from a turn's start, and so all that a sampler is shown."""
+    return {
+        names.OPERATION: names.INVOKE_AGENT,
+        names.AGENT: record.agent,
+        names.CONVERSATION: record.run,
+        names.TURN: turn,
+    }
+
+
+def ends_in(
+    record: RunRecord, change: Change, events: Sequence[Event], spec_of: Callable[[str], AgentSpec], shown: Disclosure
+) -> Iterator[End]:
+    for event in events:
+        if event.type not in ("turn.ended", "step.ended"):
+            continue
+        assert event.turn is not None
+        turn = _turn(change, event.turn)
+        attributes = turn_attributes(record, event.turn) | _outcome(event, shown)
+        if event.step:
+            attributes |= _step(change, event)
+        if not event.call:
+            attributes |= _model(spec_of(turn.spec), turn)
+        if shown == "content":
+            attributes |= content.of(change, event)
+        subject = attributes.get(names.TOOL) or attributes.get(names.MODEL, "")
+        name = f"{attributes[names.OPERATION]} {subject}".strip() if event.step else turn_name(record)
+        yield End(record, event, turn.traceparent, name, change.now_ms, attributes)
+
+
+def _turn(change: Change, number: int) -> Turn:
+    """As it was before the change, if it was open then: a model that fails is replaced in the change that says so."""
+    before = change.base.head
+    return before.turn if before.turn and before.turns == number else change.turns[number]
+
+
+def _outcome(event: Event, shown: Disclosure) -> Attributes:
+    is_chosen = event.reason in _CHOSEN
+    # An error's text may quote a prompt or a tool's data. What a person gives as their reason is meant for the record.
+    has_detail = shown == "content" or (shown == "usual" and is_chosen)
+    given = {
+        names.STATUS: event.status,
+        names.REASON: event.reason,
+        names.ERROR_TYPE: None if is_chosen else event.reason,
+        names.DETAIL: content.clipped(event.detail or "") if has_detail else None,
+        names.BY: None if shown == "private" else event.by,
+    }
+    usage: Attributes = {names.USAGE[name]: count for name, count in event.usage or () if name in names.USAGE}
+    return usage | {name: value for name, value in given.items() if value}
+
+
+def _step(change: Change, event: Event) -> Attributes:
+    kind, base = event.kind or "", change.base
+    attributes: Attributes = {names.OPERATION: names.OPERATIONS.get(kind, kind), names.STEP: event.step or ""}
+    attempt = next(
+        (step.attempt for step in base.steps.values() if step.attempt and step.attempt.step == event.step), None
+    )
+    if attempt:
+        attributes[names.WORKER] = attempt.worker
+    if event.call:
+        # A model may write anything as the name of a tool that does not exist.
+        is_made_up = event.reason == "invalid_call" and change.spec.tool(event.tool or "") is None
+        attributes |= {names.CALL: event.call, names.TOOL: "unknown" if is_made_up else event.tool or ""}
+        if attempt:
+            attributes[names.EFFECT] = base.calls[event.call].effect
+    return attributes
+
+
+def _model(spec: AgentSpec, turn: Turn) -> Attributes:
+    provider, colon, model = (piece.strip() for piece in spec.models[turn.model].name.partition(":"))
+    if not colon:  # A model object of the application's, which may have any name.
+        return {names.PROVIDER: "custom", names.MODEL: provider}
+    provider = provider.lower().replace("_", "-")
+    return {names.PROVIDER: names.PROVIDERS.get(provider, provider), names.MODEL: model or provider}

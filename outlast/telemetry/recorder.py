@@ -1,0 +1,110 @@
+"""The thread that turns a worker's changes into spans and metrics. An application's processor may block only it."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from outlast.core.change import Change
+from outlast.core.events import Event
+from outlast.core.progress import Report
+from outlast.core.spec import AgentSpec
+from outlast.core.state import RunRecord, State
+from outlast.store.runs import StoredRun
+from outlast.telemetry import providers
+from outlast.telemetry.ends import Disclosure, ends_in
+from outlast.telemetry.metrics import Metrics
+from outlast.telemetry.settings import wants_content
+from outlast.telemetry.spans import OpenSpan, Spans
+
+MAX_WAITING_CHANGES = 2048
+_SAMPLE_INTERVAL_S = 1.0
+_TIME_TO_FLUSH_S = 1.0
+_log = logging.getLogger("outlast")
+
+
+class Recorder:
+    def __init__(self, private: bool, reports: Callable[[], Iterable[tuple[RunRecord, Report]]]) -> None:
+        tracer, meter = providers.find()
+        self._spans = Spans(tracer) if tracer else None
+        self._metrics = Metrics(meter) if meter else None
+        self._shown: Disclosure = "private" if private else "content" if wants_content() else "usual"
+        self._reports = reports
+        self._changes: queue.SimpleQueue[tuple[StoredRun, Change, Sequence[Event]] | None] = queue.SimpleQueue()
+        self._warned: set[str] = set()
+        self._thread = _started(self._work)
+
+    def observe(self, stored: StoredRun, change: Change, events: Sequence[Event]) -> None:
+        if self._changes.qsize() >= MAX_WAITING_CHANGES:
+            self._warn_once("Telemetry is being dropped, because a span processor is too slow. Use a batching one.")
+        elif any(event.type in ("step.ended", "turn.ended") for event in events):
+            self._changes.put((stored, change, events))
+
+    def step_span(self, record: RunRecord, state: State, step: str) -> OpenSpan | None:
+        with self._contained():
+            if self._spans and (turn := state.head.turn):
+                return self._spans.open(record, state.head.turns, turn.traceparent, step)
+        return None
+
+    def close(self) -> None:
+        """Send what is left, but give up after a moment."""
+        deadline_s = time.monotonic() + _TIME_TO_FLUSH_S
+        self._changes.put(None)
+        self._thread.join(_TIME_TO_FLUSH_S)
+        for thread in [_started(self._flush, flush) for flush in providers.flushes]:
+            thread.join(max(deadline_s - time.monotonic(), 0))
+
+    def _flush(self, flush: Callable[[], object]) -> None:
+        with self._contained():
+            flush()
+
+    def _work(self) -> None:
+        due_s = 0.0
+        while True:
+            if time.monotonic() >= due_s:
+                self._sample(self._reports)
+                due_s = time.monotonic() + _SAMPLE_INTERVAL_S
+            with suppress(queue.Empty):
+                if (waiting := self._changes.get(timeout=max(due_s - time.monotonic(), 0))) is None:
+                    self._sample(tuple)
+                    return
+                with self._contained():
+                    self._record(*waiting)
+
+    def _sample(self, reports: Callable[[], Iterable[tuple[RunRecord, Report]]]) -> None:
+        if self._metrics:
+            with self._contained():
+                self._metrics.sample(reports())
+
+    def _record(self, stored: StoredRun, change: Change, events: Sequence[Event]) -> None:
+        def spec_of(digest: str) -> AgentSpec:
+            return change.spec if digest == change.spec.digest else stored.spec(digest)
+
+        for end in ends_in(stored.record, change, events, spec_of, self._shown):
+            if self._metrics:
+                with self._contained():
+                    self._metrics.count(end)
+            if self._spans:
+                with self._contained():
+                    self._spans.make(end)
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._warn_once(f"Some telemetry is lost: recording it raised {type(error).__name__}. Runs go on.")
+            _log.debug("Recording telemetry failed.", exc_info=True)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            _log.warning("%s", message)
+
+
+def _started(target: Callable[..., None], *args: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, name="outlast-telemetry", daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,56 @@
+"""What the environment and the application ask of telemetry. Asking imports nothing."""
+
+import os
+import re
+import sys
+from typing import Any, Literal
+
+Signal = Literal["TRACES", "METRICS"]
+
+
+def setting(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def otlp_setting(signal: Signal, name: str) -> str:
+    return setting(f"OTEL_EXPORTER_OTLP_{signal}_{name}") or setting(f"OTEL_EXPORTER_OTLP_{name}")
+
+
+def exporters(signal: Signal) -> list[str]:
+    """Unlike the SDK's default, nothing is sent anywhere until a variable asks for it."""
+    if named := [name for each in setting(f"OTEL_{signal}_EXPORTER").lower().split(",") if (name := each.strip())]:
+        return [] if "none" in named else list(dict.fromkeys(named))
+    return ["otlp"] if otlp_setting(signal, "ENDPOINT") else []
+
+
+def application_provider(signal: Signal) -> Any:
+    """The global provider, if one is set. Whoever set one has imported the API."""
+    if signal == "TRACES":
+        api = sys.modules.get("opentelemetry.trace")
+        provider = api and api.get_tracer_provider()
+    else:
+        api = sys.modules.get("opentelemetry.metrics")
+        provider = api and api.get_meter_provider()
+    kind = type(provider)
+    is_placeholder = kind.__module__.startswith("opentelemetry.") and "Proxy" in kind.__name__
+    return None if is_placeholder else provider
+
+
+def is_wanted() -> bool:
+    signals: tuple[Signal, ...] = ("TRACES", "METRICS")
+    is_disabled = setting("OTEL_SDK_DISABLED").lower() == "true"
+    return not is_disabled and any(exporters(each) or application_provider(each) for each in signals)
+
+
+def wants_content() -> bool:
+    asked = setting("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT").lower()
+    return asked in ("true", "span_only", "span_and_event")
+
+
+def current_traceparent() -> str:
+    """The caller's span in W3C form. A program that has none may have been given one in TRACEPARENT."""
+    api = sys.modules.get("opentelemetry.trace")
+    if api and (span := api.get_current_span().get_span_context()).is_valid:
+        return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
+    given = setting("TRACEPARENT").lower()
+    return given if re.fullmatch(r"[0-9a-f-]{55}", given) else ""

@@ -99,6 +99,7 @@ class Follower:
             troubles = await self._troubles() if time.monotonic() - self._moved_s >= _LOOK_EVERY_S / 2 else {}
             for key in [key for key in troubles if key in before and key not in self._said]:
                 self._said.add(key)
+                self._story.break_off()
                 err.line(("! ", "bold yellow"), (troubles[key], "yellow"))
             before = troubles
 
@@ -108,7 +109,7 @@ class Follower:
         except OutlastError as error:
             return {"unreachable": str(error)}
         found: dict[object, str] = {}
-        for operation in status.operations:
+        for operation in words.under_way(status):
             health = words.health_of(operation)
             if health.is_wrong or health.word == "waiting":
                 alone = status.model_copy(update={"operations": (operation,)})

@@ -42,8 +42,8 @@ def _facts(status: Status, link: str | None) -> list[Line]:
 
 
 def _present(status: Status, *, is_open: bool, served: bool) -> list[Line]:
-    lines: list[Line] = [[]] if status.operations else []
-    for operation in status.operations:
+    lines: list[Line] = [[]] if words.under_way(status) else []
+    for operation in words.under_way(status):
         health = words.health_of(operation)
         lines.append([("● ", health.style), words.activity(operation), "  ", (health.word, health.style)])
         lines += words.indented(health.why) if health.why else []
@@ -55,7 +55,7 @@ def _present(status: Status, *, is_open: bool, served: bool) -> list[Line]:
     elif status.result:
         lines += [[], *words.indented(status.result, margin="")]
     health = words.health(status)
-    if health.is_wrong and (is_open or status.operations):
+    if health.is_wrong and (is_open or words.under_way(status)):
         lines += [[], words.remedy(status)]
     elif not served and not is_local:
         lines += [[], words.to_type(f"No worker polls {status.task_queue}. To serve it", words.how_to_serve(status))]

@@ -66,6 +66,11 @@ class Screen:
     def json(self, value: Any, *, indent: int | None = 2) -> None:
         self.line(json.dumps(value, indent=indent))
 
+    def drawn(self, text: str) -> None:
+        """What rich has rendered, from text that was made `safe`."""
+        with _lock:
+            self._write(text)
+
     def stream(self, span: Span) -> None:
         with _lock:
             if text := span if isinstance(span, str) else span[0]:
@@ -134,12 +139,14 @@ def screens() -> Iterator[None]:
     handler, ours = _Warnings(logging.WARNING), logging.getLogger("outlast")
     ours.addHandler(handler)
     # The SDK logs each failed activity with a traceback. The run's status says the same in words.
-    logging.getLogger("temporalio").setLevel(logging.CRITICAL)
+    level = (sdk := logging.getLogger("temporalio")).level
+    sdk.setLevel(logging.CRITICAL)
     try:
         with redirect_stdout(sys.stderr):
             yield
     finally:
         ours.removeHandler(handler)
+        sdk.setLevel(level)
         os.dup2(out.file.fileno(), 1)
         for screen in (out, err):
             with suppress(OSError, OutlastError):

@@ -94,6 +94,10 @@ class Story:
             case "outcome.late":
                 self._warn(f"{event.tool} ({event.call}) had been given up for lost, and has now {event.status}.")
 
+    def break_off(self) -> None:
+        """Something else has been written, so the next result has to name its call."""
+        self._last_step = None
+
     @property
     def _room(self) -> int:
         return max(self._screen.width - len(self._margin) - 5, 20)
@@ -133,7 +137,8 @@ class Story:
             gist = count(len(lines), "line") if event.status == "completed" else lines[0]
         # Among parallel calls, a result has to say whose it is.
         whose = "" if event.step == self._last_step else fit(label, self._room // 2) + " · "
-        took = f" · {duration(event.duration_ms)}" if event.duration_ms and event.duration_ms >= 1000 else ""
+        took_ms = 0 if event.output is None else event.duration_ms or 0  # A lost call's time includes the outage.
+        took = f" · {duration(took_ms)}" if took_ms >= 1000 else ""
         self._line("  ", (mark, style), " ", (fit(whose + one_line(gist, 300), self._room - len(took)) + took, "dim"))
         for line in shown:
             self._line("    ", (fit(one_line(line, 300), self._room), "dim"))

@@ -109,12 +109,17 @@ def health_of(operation: Snapshot) -> Health:
     return Health("recovering", "cyan") if operation.state == "repairing" else Health("working", "green")
 
 
+def under_way(status: Status) -> list[Snapshot]:
+    """A run at rest also lists the step that it finished last."""
+    return [each for each in status.operations if each.state != "ready"]
+
+
 def worst(status: Status) -> Snapshot | None:
     def rank(operation: Snapshot) -> int:
         word = health_of(operation).word
         return _WORST_FIRST.index(word) if word in _WORST_FIRST else len(_WORST_FIRST)
 
-    return min(status.operations, key=rank, default=None)
+    return min(under_way(status), key=rank, default=None)
 
 
 def health(status: Status) -> Health:
@@ -159,7 +164,7 @@ def doing(status: Status, *, with_amount: bool = True) -> str:
     if operation := worst(status):
         if operation.state == "missing":
             return one_line(operation.detail or "", 200)
-        more = f" (+{len(status.operations) - 1} more)" if len(status.operations) > 1 else ""
+        more = f" (+{len(under_way(status)) - 1} more)" if len(under_way(status)) > 1 else ""
         if lock := operation.active_lock:
             return one_line(f"for {lock.owner}{more}", 200)
         return one_line((activity(operation) if with_amount else name_of(operation)) + more, 200)

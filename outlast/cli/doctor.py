@@ -1,0 +1,197 @@
+"""`doctor`: look at everything that a run depends on, and give each fault the command that mends it."""
+
+import os
+import secrets
+import shlex
+import shutil
+from argparse import Namespace
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import asdict, dataclass
+
+from temporalio.api.enums.v1 import IndexedValueType
+from temporalio.api.operatorservice.v1 import ListSearchAttributesRequest
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.service import RPCError
+
+from outlast.agent import Agent
+from outlast.cli import words
+from outlast.cli.access import is_served, quiet_sdk
+from outlast.cli.screen import out
+from outlast.cli.serving import Service
+from outlast.client import Client, Status
+from outlast.client.backend import RPC_TIMEOUT, Backend
+from outlast.client.client import _stored_statuses
+from outlast.connection import Connection, cluster_config, connect
+from outlast.core.base import MIB
+from outlast.errors import OutlastError, StoreError
+from outlast.home import home
+from outlast.names import SEARCH_ATTRIBUTES
+from outlast.server.install import find_temporal
+from outlast.server.process import server_status
+from outlast.store.base import Store, off_loop, open_store
+from outlast.store.runs import StoredRun
+from outlast.store.sqlite import SqliteStore
+
+_MIN_FREE_BYTES = 100 * MIB
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    ok: bool
+    detail: str
+    fix: str | None = None
+    run: str | None = None
+
+
+async def doctor(args: Namespace) -> int:
+    quiet_sdk()
+    findings = []
+    async for finding in _examine(args.agent):
+        findings.append(finding)
+        if not args.json:
+            mark = ("✗ ", "bold red") if not finding.ok else ("· ", "yellow") if finding.fix else ("✓ ", "green")
+            out.line(mark, (f"{finding.check:<11}", "bold"), f"{finding.run}: " if finding.run else "", finding.detail)
+            out.lines([" " * 13, (line, "cyan")] for line in (finding.fix or "").splitlines())
+    wrong = sum(not finding.ok for finding in findings)
+    if args.json:
+        out.json({"ok": not wrong, "findings": [asdict(finding) for finding in findings]})
+    else:
+        out.lines([[], [f"Found {words.count(wrong, 'problem')}." if wrong else "Nothing is wrong."]])
+    return 1 if wrong else 0
+
+
+async def _examine(agent_files: Sequence[str]) -> AsyncIterator[Finding]:
+    store, stored = None, []
+    try:
+        store = await off_loop(open_store)
+        stored = [status for status, is_open in await off_loop(_stored_statuses, store, None, {}) if is_open]
+        yield await off_loop(_probe, store)
+    except OutlastError as error:
+        yield Finding("store", False, str(error))
+    for finding in _agents(agent_files):
+        yield finding
+    try:
+        connection = None
+        try:
+            if cluster_config() is None and server_status(home()) is None and not stored:
+                if os.environ.get("OUTLAST_TEMPORAL_BIN", "").strip():
+                    find_temporal()
+                yield Finding("server", True, "The local server is not running. A command that needs it starts it.")
+            else:
+                was_down = cluster_config() is None and server_status(home()) is None
+                connection = await connect()
+                yield await _server(connection, was_down)
+                yield await _attributes(connection)
+        except OutlastError as error:
+            connection = None
+            yield Finding("server", False, str(error))
+        if store and connection:
+            backend = Backend(store)
+            backend._connection = connection
+            async for finding in _runs(Client(backend)):
+                yield finding
+    except OutlastError as error:
+        yield Finding("runs", False, str(error))
+    finally:
+        if store:
+            await off_loop(store.close)
+
+
+def _probe(store: Store) -> Finding:
+    key, value = f"doctor/{secrets.token_hex(8)}", secrets.token_bytes(64)
+    store.create(key, value)
+    found = store.get([key])
+    store.delete([key])
+    if found != [value] or store.get([key]) != [None]:
+        raise StoreError("The store did not give back what was written to it, or did not delete it. Replace it.")
+    folders, name = [home()], "The store"
+    if isinstance(store, SqliteStore):
+        folders, name = [*folders, store._path.parent], str(store._path)
+    free_bytes, folder = min((shutil.disk_usage(each).free, each) for each in folders)
+    if free_bytes < _MIN_FREE_BYTES:
+        return Finding("store", False, f"The disk of {folder} has {free_bytes // MIB} MiB free. Free some space.")
+    return Finding("store", True, f"{name} writes, reads and deletes, with {free_bytes / MIB / 1024:,.1f} GiB free.")
+
+
+def _agents(files: Sequence[str]) -> Iterator[Finding]:
+    for file in files:
+        try:
+            bindings = Agent.from_file(file)._bindings
+            bindings.check()
+        except OutlastError as error:
+            yield Finding("model", False, str(error))
+        else:
+            names = ", ".join(each.name for each in bindings.spec.models)
+            yield Finding("model", True, f"{file} has the settings for {names}. No call was made.")
+
+
+async def _server(connection: Connection, was_down: bool) -> Finding:
+    temporal = connection.temporal
+    with connection.explained():
+        request = DescribeNamespaceRequest(namespace=temporal.namespace)
+        await temporal.workflow_service.describe_namespace(request, timeout=RPC_TIMEOUT)
+    where = (
+        f"The local server answers at {connection.address}" if connection.server else f"{connection.address} answers"
+    )
+    started = " It was not running, and was started to look at the open runs." * was_down
+    return Finding("server", True, f"{where}, in the namespace {temporal.namespace}.{started}")
+
+
+async def _attributes(connection: Connection) -> Finding:
+    temporal, keyword = connection.temporal, IndexedValueType.INDEXED_VALUE_TYPE_KEYWORD
+    problem = "Runs work, but Temporal's UI cannot filter them."
+    try:
+        request = ListSearchAttributesRequest(namespace=temporal.namespace)
+        answer = await temporal.operator_service.list_search_attributes(request, timeout=RPC_TIMEOUT)
+        listed = dict(answer.custom_attributes)
+    except RPCError:
+        listed, problem = {}, "The namespace does not let you list them, so they are not used. Runs work all the same."
+    if not (wrong := [name for name in SEARCH_ATTRIBUTES if listed.get(name) != keyword]):
+        return Finding("attributes", True, f"The search attributes {', '.join(SEARCH_ATTRIBUTES)} are registered.")
+    base = f"temporal operator search-attribute {{}} --namespace {shlex.quote(temporal.namespace)} --name {{}}"
+    fixes = [base.format("remove", name) for name in wrong if name in listed]
+    fixes += [base.format("create", name) + " --type Keyword" for name in wrong]
+    detail = f"Not found as Keyword search attributes: {', '.join(wrong)}. {problem} Ask an admin for:"
+    return Finding("attributes", False, detail, "\n".join(fixes))
+
+
+async def _runs(client: Client) -> AsyncIterator[Finding]:
+    statuses, service, backend = await client.runs(), Service("0"), client._backend
+    served = {queue: await is_served(backend, queue) for queue in {each.task_queue for each in statuses} if queue}
+    for queue in sorted(each for each in served if not words.is_local(each)):
+        users = [each for each in statuses if each.task_queue == queue]
+        detail = (
+            f"{'A' if served[queue] else 'No'} worker polls {queue}, which has {words.count(len(users), 'open run')}."
+        )
+        yield Finding("pollers", served[queue], detail, None if served[queue] else words.how_to_serve(users[0]))
+    well = 0
+    for status in statuses:
+        findings = [*_run(status, served.get(status.task_queue, False))]
+        if words.is_local(status.task_queue) and not served[status.task_queue]:  # Else it has its own environment.
+            try:
+                service.load((await off_loop(StoredRun.open, backend.store, status.run)).record)
+            except OutlastError as error:
+                findings.append(Finding("model", False, str(error).removeprefix(f"Run {status.run} "), run=status.run))
+        well += not findings
+        for finding in findings:
+            yield finding
+    if well or not statuses:
+        yield Finding("runs", True, f"{words.count(well, 'open run')} going well." if well else "None is open.")
+
+
+def _run(status: Status, served: bool) -> Iterator[Finding]:
+    health = words.health(status)
+    if health.is_wrong:
+        fix = words.mend(status) if status.task_queue else None  # Its record cannot be read.
+        yield Finding("run", False, f"{health.word}. {health.why}", fix, status.run)
+    for pending in status.pending:
+        follow = words.is_local(status.task_queue) and not served
+        fixes = "\n".join(command for command, _ in words.choices(status.run, pending, follow=follow))
+        what = words.doing(status.model_copy(update={"pending": (pending,), "operations": ()}))
+        # Waiting for an approval is how a run is meant to go. An uncertain call is what a fault left.
+        is_doubt = pending.kind == "uncertain"
+        detail = f"it is uncertain whether this took effect: {what}" if is_doubt else f"waits for a person: {what}"
+        yield Finding("run", not is_doubt, detail, fixes, status.run)
+    if status.state == "paused":
+        yield Finding("run", True, "paused.", words.typed("resume", status.run), status.run)

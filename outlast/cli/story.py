@@ -86,7 +86,7 @@ class Story:
             case "input.resolved" if event.by != "--yes":
                 decision = _DECISIONS.get(event.decision or "", event.decision)
                 what = f"{event.tool} ({event.call}) " if event.tool else ""
-                self._line((one_line(f"{what}{decision} by {event.by or 'the end of the turn'}", 200), "dim"))
+                self._line("  ", (one_line(f"{what}{decision} by {event.by or 'the end of the turn'}", 200), "dim"))
             case "input.requested" if event.kind == "pause":
                 self._warn(f"Paused by {event.by}{': ' + event.detail if event.detail else '.'}")
             case "command.failed":

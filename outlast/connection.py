@@ -1,14 +1,17 @@
 """Reaching Temporal: the cluster that Temporal's client configuration names, or else the home's own server."""
 
 import asyncio
+import functools
 import getpass
+import logging
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 from urllib.parse import quote
 
+from temporalio import runtime
 from temporalio.client import Client as Temporal
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError, RPCStatusCode
@@ -55,6 +58,16 @@ def cluster_config(address: str | None = None) -> dict[str, Any] | None:
     return config if config["target_host"] else None
 
 
+@functools.cache
+def _runtime() -> runtime.Runtime:
+    """The application's, if it has one. The SDK's default would write its log to stdout, among the answers."""
+    if existing := getattr(runtime, "_default_runtime", None):
+        return cast(runtime.Runtime, existing)
+    errors = runtime.TelemetryFilter(core_level="ERROR", other_level="ERROR")
+    forwarding = runtime.LogForwardingConfig(logger=logging.getLogger("temporalio.core"))
+    return runtime.Runtime(telemetry=runtime.TelemetryConfig(logging=runtime.LoggingConfig(errors, forwarding)))
+
+
 async def connect(address: str | None = None) -> Connection:
     config, server = cluster_config(address), None
     if config is None:
@@ -62,7 +75,7 @@ async def connect(address: str | None = None) -> Connection:
         config = {"target_host": server.address}
     address = config["target_host"]
     try:
-        temporal = await asyncio.wait_for(Temporal.connect(**config), _CONNECT_TIMEOUT_S)
+        temporal = await asyncio.wait_for(Temporal.connect(**config, runtime=_runtime()), _CONNECT_TIMEOUT_S)
     except (RuntimeError, ValueError, TimeoutError) as error:
         cause = "the connection was refused" if "refused" in str(error).lower() else one_line(str(error), 200)
         raise OutlastError(

@@ -121,7 +121,7 @@ async def _carry_out(job: Job, run_id: str, uid: str, version: int) -> Cursor:
 
 
 def _cursor(host: Host, run: OpenRun, after_ticket: int | None) -> Cursor:
-    cursor = cursor_of(run.journal.state, after_ticket=after_ticket, private=host.private)
+    cursor = cursor_of(run.journal.state, after_ticket=after_ticket, private=host.private, redact=run.redact)
     if cursor.state in TERMINAL:
         host.incarnation.release(run.record.uid)
     return cursor

@@ -13,6 +13,7 @@ from outlast.store.journal import now_ms
 
 _KEPT_OUTPUT_CHARS = 8000
 _TAIL_CHARS = 200
+_PLAIN_UNITS = ("steps", "tokens", "items", "bytes", "characters")
 _DEFAULT_STALL_S = 120.0
 
 
@@ -119,7 +120,7 @@ class Pulse:
             current=self._current,
             # A step that has reached its total and still runs is not ready.
             total=self._total if self._total is not None and self._current < self._total else None,
-            units=self._units,
+            units="items" if private and self._units not in _PLAIN_UNITS else self._units,
             started_at_ms=self._started_ms,
             heartbeat_at_ms=now_ms(),
             last_forward_progress_at_ms=self._advanced_ms,

@@ -31,7 +31,7 @@ async def call_tool(job: Job, step: Step) -> None:
     run, pulse, state = job.run, job.pulse, job.run.journal.state
     assert state.head.turn is not None
     limits, recovery, call = state.head.turn.limits, state.head.turn.recovery, state.tool_call(step.call)
-    pulse.label = call.name if job.host.private else call_label(call.name, shown_arguments(call.arguments), 120)
+    pulse.label = call_label(call.name, None if job.host.private else shown_arguments(run.redact(call.arguments)), 120)
     pulse.begin(None, "items", recovery.stall_after)
     if step.not_before_ms:
         pulse.phase, pulse.subphase = "waiting", f"next try at {timestamp(step.not_before_ms)}"

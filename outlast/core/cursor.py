@@ -1,5 +1,6 @@
 """What passes between the workflow and its activities: references and tickets, never the conversation."""
 
+from collections.abc import Callable
 from typing import Any
 
 from outlast.core.base import Value
@@ -49,14 +50,14 @@ class Cursor(Value):
     """Set by a commit if the namespace has Outlast's search attributes."""
 
 
-def cursor_of(state: State, *, after_ticket: int | None, private: bool) -> Cursor:
+def cursor_of(state: State, *, after_ticket: int | None, private: bool, redact: Callable[[str], str]) -> Cursor:
     """With `after_ticket`, list only newer steps, so that N parallel calls do not put N lists of N into history."""
     turn, summary = state.head.turn, summarise(state)
     waits = [f"{each.kind} {each.tool or ''} ({each.call})".replace("  ", " ") for each in summary.pending]
     return Cursor(
         version=state.version,
         work=tuple(
-            Work(ticket=int(ticket), kind=step.kind, label=_label(state, step, private))
+            Work(ticket=int(ticket), kind=step.kind, label=_label(state, step, private, redact))
             for ticket, step in state.steps.items()
             if int(ticket) > (after_ticket or 0)
         ),
@@ -69,11 +70,11 @@ def cursor_of(state: State, *, after_ticket: int | None, private: bool) -> Curso
     )
 
 
-def _label(state: State, step: Step, private: bool) -> str:
+def _label(state: State, step: Step, private: bool, redact: Callable[[str], str]) -> str:
     if not step.call:
         return f"reply {state.head.position.iteration + 1}"
     call = state.tool_call(step.call)
-    label = call_label(call.name, None if private else shown_arguments(call.arguments), _LABEL_CHARS)
+    label = call_label(call.name, None if private else shown_arguments(redact(call.arguments)), _LABEL_CHARS)
     return f"check {label}" if step.kind == "recovery" else label
 
 

@@ -5,12 +5,19 @@ import asyncio
 import json
 import os
 import shutil
+import signal
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
 from tests.faults.trial import run_trial
+
+
+async def _stoppable(trial):
+    """SIGTERM, like Ctrl-C, stops the trial's server and workers too."""
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
+    return await trial
 
 
 def main():
@@ -26,7 +33,12 @@ def main():
     say(f"Seed {args.seed}, in {folder}")
     stdout = os.dup(1)
     os.dup2(2, 1)  # Temporal's SDK may log to standard output while the server is down.
-    trial = asyncio.run(run_trial(folder, args.seed, args.faults, bypass_receipts=args.bypass_receipts, on_fault=say))
+    work = run_trial(folder, args.seed, args.faults, bypass_receipts=args.bypass_receipts, on_fault=say)
+    try:
+        trial = asyncio.run(_stoppable(work))
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        say(f"Stopped before the verdict. What it left is in {folder}.")
+        return 130
     os.dup2(stdout, 1)
     print(json.dumps(trial.figures(), indent=2))
     if trial.violations:

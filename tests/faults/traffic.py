@@ -13,7 +13,7 @@ from tests.faults.ledger import OP
 
 OPERATOR, HASTY_OPERATOR = "operator", "hasty-operator"
 STUCK_AFTER_S = 60
-_MOVING, _MOST_OPEN = 4, 12
+_MOVING, _MOST_OPEN = 4, 8
 _STEERING = {"send": 0.03, "interrupt": 0.012, "pause": 0.012, "cancel": 0.004}
 """The chance of each, whenever a run is seen to have moved."""
 

@@ -29,6 +29,7 @@ VIOLATIONS = (
 ORPHAN_LIMIT_S = 6
 """The promise is 2 s. This allows for a loaded machine, and the report gives the worst that was seen."""
 _GRACEFUL = ("sigterm", "shutdown")
+_BUG = re.compile("failed inside Outlast|Failed activation|Nondeterminism|never retrieved")
 _RANDOM_KILLS = ("kill_and_restart", "kill_and_take_over")
 
 
@@ -166,8 +167,9 @@ class Verdict:
             is_expected = member.fault and member.status == expected
             self.require(is_expected, "internal errors", f"{member.name} ended with status {member.status}")
             log = (self.fleet.logs / f"{member.name}.log").read_text()
-            is_sound = "failed inside Outlast" not in log and "Failed activation" not in log
-            self.require(is_sound, "internal errors", f"see the log of {member.name}")
+            # The SDK takes a worker that was frozen within a workflow task for deadlocked, and the task is tried again.
+            entries = [each for each in re.split(r"\n(?=\d{4}-)", log) if "TMPRL1101" not in each]
+            self.require(not any(map(_BUG.search, entries)), "internal errors", f"see the log of {member.name}")
             if member.fault.startswith("kill"):
                 self._count_kill(member)
 

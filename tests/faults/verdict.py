@@ -29,7 +29,7 @@ VIOLATIONS = (
 ORPHAN_LIMIT_S = 6
 """The promise is 2 s. This allows for a loaded machine, and the report gives the worst that was seen."""
 _GRACEFUL = ("sigterm", "shutdown")
-_BUG = re.compile("failed inside Outlast|Failed activation|Nondeterminism|never retrieved")
+_BUG = re.compile("failed inside Outlast|Failed handling activation|Nondeterminism|never retrieved")
 _RANDOM_KILLS = ("kill_and_restart", "kill_and_take_over")
 
 

@@ -45,7 +45,7 @@ class Agent:
         tools: Built-in tools' names, `"file.py:function"`, `@tool` functions or plain ones.
         approvals: By tool name: `allow`, `ask`, `deny`, or a function of the call's arguments.
         limits: `max_steps`, `tool_timeout`.
-        recovery: `on_restart`, `on_uncertain`, `stall_after`, `on_stall`, `model_attempts`.
+        recovery: `on_restart`, `on_uncertain`, `stall_after`, `on_stall`, `model_attempts`, `heartbeat_timeout`.
         api_key: A function from the caller's context to the models' key. The key is never stored.
     """
 

@@ -61,7 +61,7 @@ def cluster_config(address: str | None = None) -> dict[str, Any] | None:
 @functools.cache
 def _runtime() -> runtime.Runtime:
     """The application's, if it has one. The SDK's default would write its log to stdout, among the answers."""
-    if existing := getattr(runtime, "_default_runtime", None):
+    if existing := getattr(getattr(runtime, "_runtime_ref", None), "_default_runtime", None):
         return cast(runtime.Runtime, existing)
     errors = runtime.TelemetryFilter(core_level="ERROR", other_level="ERROR")
     forwarding = runtime.LogForwardingConfig(logger=logging.getLogger("temporalio.core"))

@@ -74,7 +74,7 @@ async def recover_many(world: World, count: int) -> tuple[float, float, bool]:
 
 async def measure(world: World, count: int) -> None:
     rows = []
-    for rounds in (0, 95):  # The second is the longest history that a worker may have to replay.
+    for rounds in (0, 39):  # The second is the longest history that a worker may have to replay.
         pairs = [await restart_once(world, f"restart-{rounds}-{number}", rounds) for number in range(3)]
         cold_s, again_s = (statistics.median(each) for each in zip(*pairs, strict=True))
         figure = f"{again_s:.2f} s, against {cold_s:.2f} s: {again_s - cold_s:+.2f} s"

@@ -12,6 +12,7 @@ import os
 import secrets
 import shutil
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -22,6 +23,7 @@ if sys.platform != "win32":
     import fcntl
 
 Fate = Literal["alive", "dead", "unknown"]
+_KEEP_LOCK_S = 600
 
 
 def _slot(queue: str) -> str:
@@ -61,9 +63,14 @@ class Incarnations:
 
     def forget(self, incarnation: str, queue: str) -> None:
         shutil.rmtree(self.folder / incarnation / _slot(queue), ignore_errors=True)
-        with suppress(OSError):
-            if os.listdir(self.folder / incarnation) == ["lock"]:
-                shutil.rmtree(self.folder / incarnation)
+
+    def tidy(self) -> None:
+        """A dead worker's lock is kept for a while, because Temporal goes on listing it as a poller."""
+        for folder in self.folder.glob("*/"):
+            with suppress(OSError):
+                is_spent = os.listdir(folder) == ["lock"] and time.time() - folder.stat().st_mtime > _KEEP_LOCK_S
+                if is_spent and self.fate(folder.name) == "dead":
+                    shutil.rmtree(folder)
 
 
 class Incarnation:
@@ -87,6 +94,7 @@ class Incarnation:
         except OSError as error:
             raise OutlastError(f"Cannot write to {self.others.folder}: {error.strerror}. Check the disk.") from None
         _open_locks.add(self._lock)
+        self.others.tidy()
 
     def serve(self, queue: str) -> None:
         with suppress(OSError):  # Without these notes, recovery only has to wait for the heartbeat timeout.
@@ -108,8 +116,6 @@ class Incarnation:
         for folder in self._folder.glob("*/"):
             with suppress(OSError):
                 folder.rmdir()
-        if not self._held:
-            shutil.rmtree(self._folder, ignore_errors=True)
         if not still_acting and sys.platform != "win32":
             _open_locks.discard(self._lock)
             os.close(self._lock)

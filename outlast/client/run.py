@@ -98,9 +98,9 @@ class Run:
         """Let running steps finish, and start no more until `resume`."""
         await self._command("pause", command_id, by, why=why)
 
-    async def resume(self, *, by: str | None = None, command_id: str | None = None) -> None:
+    async def resume(self, *, why: str = "", by: str | None = None, command_id: str | None = None) -> None:
         """Unpause the run. This also starts its workflow again if Temporal has none open for it."""
-        await self._command("resume", command_id, by)
+        await self._command("resume", command_id, by, why=why)
 
     async def approve(self, call: str, *, why: str = "", by: str | None = None, command_id: str | None = None) -> None:
         await self._command("approve", command_id, by, call=call, why=why)
@@ -124,9 +124,11 @@ class Run:
         step = next((each.step for each in pending if each.call == call.strip().lower() and each.step), "unknown")
         await self._command("resolve", command_id, by, call=call, outcome=outcome, step=step, text=result, why=why)
 
-    async def extend(self, *, steps: int | None = None, by: str | None = None, command_id: str | None = None) -> None:
+    async def extend(
+        self, *, steps: int | None = None, why: str = "", by: str | None = None, command_id: str | None = None
+    ) -> None:
         """Give a run that is at its limit `steps` more model calls; by default, as many as it had."""
-        await self._command("extend", command_id, by, steps=steps)
+        await self._command("extend", command_id, by, steps=steps, why=why)
 
     async def _command(self, type: CommandType, command_id: str | None, by: str | None, **fields: Any) -> None:
         if "call" in fields:

@@ -43,6 +43,7 @@ class Said(Value):
     command: str
     text: str
     by: str = ""
+    why: str = ""
     attachments: tuple[str, ...] = ()
 
 

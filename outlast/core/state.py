@@ -81,6 +81,7 @@ class Queued(Value):
 
     entry: Entry
     by: str = ""
+    why: str = ""
     traceparent: str = ""
 
 

@@ -57,7 +57,9 @@ def _obey(change: Change, command: Command) -> None:
         case "send":
             parts = ((Text(text=command.text),) if command.text.strip() else ()) + command.attachments
             entry = Entry(message=Message(role="user", parts=parts), has_blobs=bool(command.attachments))
-            head.queue[command.id] = Queued(entry=entry, by=command.by, traceparent=command.traceparent)
+            head.queue[command.id] = Queued(
+                entry=entry, by=command.by, why=command.why, traceparent=command.traceparent
+            )
         case "interrupt" | "cancel":
             _stop(change, command)
         case "pause" if not head.paused:
@@ -99,12 +101,14 @@ def _said_outcome(command: Command) -> Outcome | None:
 def _unpause(change: Change, command: Command) -> None:
     if change.head.paused:
         change.head.paused = False
-        change.emit("input.resolved", kind="pause", decision="resumed", by=command.by, command=command.id)
+        change.emit(
+            "input.resolved", kind="pause", decision="resumed", by=command.by, detail=command.why, command=command.id
+        )
 
 
 def _stop(change: Change, command: Command) -> None:
     head = change.head
-    if head.turn is None and (command.type == "interrupt" or not head.queue):
+    if head.turn is None and (command.type == "interrupt" or (head.ending and not head.queue)):
         _fail(change, command.id, command.type, "no turn is open")
         return
     _unpause(change, command)

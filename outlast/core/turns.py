@@ -76,7 +76,8 @@ def take_messages(change: Change) -> tuple[Said, ...]:
     for command, queued in head.queue.items():
         change.add(queued.entry)
         message = queued.entry.message
-        said.append(Said(command=command, text=message.text, by=queued.by, attachments=attachments_of(message.parts)))
+        attachments = attachments_of(message.parts)
+        said.append(Said(command=command, text=message.text, by=queued.by, why=queued.why, attachments=attachments))
     head.notes, head.queue = [], {}
     return tuple(said)
 

@@ -26,6 +26,8 @@ from outlast.worker.boot import find_leftovers, recover
 from outlast.workflows.run import RunWorkflow
 
 _SLOTS = 2000
+_WORKFLOW_TASKS = 6
+"""Many replays at once share one core and all time out. In the queue, no clock runs against them."""
 _POLLS = PollerBehaviorAutoscaling(minimum=1, initial=1, maximum=10)
 """Few at rest: each open poll of a frozen or cut-off worker swallows a task, which then has to time out."""
 _TIME_TO_REPORT_S = 3
@@ -82,6 +84,7 @@ class Engine:
             activities=define_activities(self.host),
             workflow_runner=UnsandboxedWorkflowRunner(),  # No user code runs in the workflow.
             max_concurrent_activities=_SLOTS,
+            max_concurrent_workflow_tasks=_WORKFLOW_TASKS,
             workflow_task_poller_behavior=_POLLS,
             activity_task_poller_behavior=_POLLS,
             max_heartbeat_throttle_interval=timedelta(milliseconds=100),  # The activities set the pace themselves.

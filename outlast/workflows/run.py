@@ -20,7 +20,7 @@ from outlast.names import ACTIVITY_PREFIX, WORKFLOW_TYPE
 from outlast.workflows.display import Display, as_text
 from outlast.workflows.signals import MAX_SIGNAL_BYTES, read_signal
 
-_HISTORY_EVENTS = 1200
+_HISTORY_EVENTS = 500
 """Well under Temporal's own suggestion, because a worker that takes a run over replays this many first."""
 _SIGNALS_PER_COMMIT = 50
 _NO_LIMIT = timedelta(days=3650)

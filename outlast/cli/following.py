@@ -136,6 +136,9 @@ class Follower:
         if not status.is_terminal:
             served = await is_served(self.run._backend, status.task_queue)
             err.lines(words.decisions(status, follow=words.is_local(status.task_queue) and not served))
+            if status.is_active:  # It was answered elsewhere just as this command gave up on it.
+                verb = "resume" if words.is_local(status.task_queue) else "wait"
+                err.line(*words.to_type("The run has more to do. To go on", words.typed(verb, status.run)))
             return 0 if status.state == self._goal else WAITS_FOR_A_PERSON
         if status.state == "complete":
             is_shown = self._story.answer is not None and is_one_screen()

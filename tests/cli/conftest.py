@@ -1,0 +1,17 @@
+import pytest
+
+from tests.cli.shell import Shell
+
+
+@pytest.fixture
+def sh(world, capfd):
+    """A person's shell, with the shared server as its cluster."""
+    with Shell(world, capfd) as shell:
+        yield shell
+
+
+@pytest.fixture
+def bare_sh(bare, capfd):
+    """The same on a new machine, with no server yet."""
+    with Shell(bare, capfd) as shell:
+        yield shell

@@ -15,7 +15,8 @@ from typing import Any, TypeVar, cast, get_args
 
 from pydantic import ValidationError
 
-from outlast.core.spec import AgentSpec, Limits, ModelSpec, Policy, Recovery, Settings
+from outlast.core.settings import Settings
+from outlast.core.spec import AgentSpec, Limits, ModelSpec, Policy, Recovery
 from outlast.core.text import clean, clean_json, one_line
 from outlast.errors import UsageError
 from outlast.models import registry

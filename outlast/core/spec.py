@@ -5,41 +5,19 @@ import re
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import Field, field_validator
 
 from outlast.core.base import Value
+from outlast.core.settings import AnyCase, Settings, Taint
+from outlast.core.settings import Effect as Effect
+from outlast.core.settings import Policy as Policy
+from outlast.core.settings import Seconds as Seconds
 
 HEARTBEAT_TIMEOUT_S = 12
-_UNIT_S = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_AMOUNT = r"(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*"
-
-
-def parse_duration(value: Any) -> Any:
-    """Seconds, from a number or from text such as `90s` or `1h 30m`."""
-    if isinstance(value, bool):
-        raise ValueError('write a duration such as "90s", "2m" or "1h 30m"')
-    if hasattr(value, "total_seconds"):
-        return value.total_seconds()
-    if not isinstance(value, str):
-        return value
-    text = value.strip().lower()
-    if re.fullmatch(r"\d+(\.\d+)?", text):
-        return float(text)
-    if not re.fullmatch(f"(?:{_AMOUNT})+", text):
-        raise ValueError('write a duration such as "90s", "2m" or "1h 30m"')
-    return sum(float(amount) * _UNIT_S[unit] for amount, unit in re.findall(_AMOUNT, text))
-
-
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(parse_duration)]
-AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-Effect = Literal["read", "idempotent", "write"]
-Policy = Literal["allow", "ask", "deny"]
-
-
-class Settings(Value):
-    """A table that users write, where an unknown key is an error."""
-
-    model_config = ConfigDict(extra="forbid")
+DEFAULT_WINDOW_TOKENS = 128_000
+CONVERSATION = "conversation"
+END = "end"
+"""As an edge's target: the turn is complete."""
 
 
 class ModelSpec(Settings):
@@ -50,6 +28,12 @@ class ModelSpec(Settings):
     """The environment variable that holds the key, where it is not the provider's usual one."""
     params: dict[str, Any] = {}
     """Added to each request's body as they are."""
+    window: int | None = Field(default=None, ge=1000)
+    """Tokens of input and output together. By default it is looked up by the model's name."""
+    max_concurrent: int | None = Field(default=None, gt=0)
+    """Calls of this model at once, on one worker."""
+    usd_per_million: tuple[float, float] | None = None
+    """The price of input and of output tokens. By default it is looked up by the model's name."""
 
     @field_validator("base_url")
     @classmethod
@@ -65,12 +49,31 @@ class ToolSpec(Value):
     parameters: dict[str, Any]
     """A JSON Schema of the arguments."""
     effect: Effect
+    returns: Taint = "public"
+    max_taint: Taint = "private"
+    on_taint: Literal["ask", "deny"] = "ask"
+    region: str = ""
+    """Where its results go, in place of the conversation."""
+    is_agent: bool = False
+    """It runs the sub-agent of the same name, on its one argument `task`."""
+    server: str = ""
+    """The MCP server that offers it."""
 
 
 class Limits(Settings):
     max_steps: int = Field(default=2000, gt=0)
-    """Model calls in one turn."""
+    """Model calls in one turn, its children's included."""
+    max_tokens: int | None = Field(default=None, gt=0)
+    """Input and output tokens of the whole run, its children's included."""
+    max_cost_usd: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    max_duration: Seconds | None = None
+    """Time that one turn spends working. Waiting for a person or a worker does not count."""
     tool_timeout: Seconds | None = None
+    max_children: int = Field(default=8, gt=0, le=1000)
+    """Sub-agents of one run at once."""
+    max_depth: int = Field(default=3, ge=0)
+    """Levels of sub-agents below this one."""
+    output_attempts: int = Field(default=3, gt=0)
 
 
 class Recovery(Settings):
@@ -84,14 +87,104 @@ class Recovery(Settings):
     """How long a worker may be silent before another takes its step over."""
 
 
+RegionKind = Literal["pinned", "sliding_window", "temporary", "clearable", "compacting", "keyed", "checklist"]
+
+
+class Seed(Value):
+    text: str
+    key: str = ""
+
+
+class RegionSpec(Value):
+    """With neither `max_tokens` nor `share`, the conversation takes the room that is left, and others a tenth."""
+
+    kind: RegionKind = "pinned"
+    description: str = ""
+    max_tokens: int | None = None
+    share: float | None = None
+    """Of the model's window, from 0 to 1."""
+    max_entries: int = 20
+    """For a sliding window. In the conversation, a reply and its results are one entry."""
+    track_taint: bool = False
+    taint: Taint = "public"
+    """The level of its seeds; for the conversation, of people's messages."""
+    seeds: tuple[Seed, ...] = ()
+    writable: bool = True
+    """Whether the model may change it."""
+
+
+class Gate(Value):
+    """All that is set must hold before an edge is taken."""
+
+    filled: str = ""
+    """A region that must have an entry."""
+    checklist: str = ""
+    """A checklist that must have items, all done."""
+    command: str = ""
+    """A shell command that must succeed. It is run again after a crash, so it should only look."""
+
+
+class Edge(Value):
+    to: str
+    hint: str = ""
+    """When the model should choose it."""
+    clear: tuple[str, ...] = ()
+    compact: tuple[str, ...] = ()
+    gate: Gate = Gate()
+
+
+class FanOut(Value):
+    """Exactly one of `items`, `region` and `glob` gives the items."""
+
+    agent: str
+    prompt: str = "{item}"
+    items: tuple[str, ...] = ()
+    region: str = ""
+    glob: str = ""
+    into: str = CONVERSATION
+    concurrency: int | None = None
+    on_failure: Literal["report", "fail"] = "report"
+
+
+class StageSpec(Value):
+    prompt: str = ""
+    """Added to the agent's."""
+    models: tuple[ModelSpec, ...] = ()
+    """In place of the agent's, with the stage's parameters already in them."""
+    tools: tuple[str, ...] | None = None
+    """Patterns, in which `*` is any text. None is all of the agent's."""
+    approvals: dict[str, Policy] = {}
+    regions: tuple[str, ...] | None = None
+    """Those that the model sees beside the conversation. None is all."""
+    max_iterations: int | None = None
+    max_visits: int | None = None
+    stuck_after: int = 3
+    interactive: bool = False
+    next: tuple[Edge, ...] = ()
+    """The model chooses among those with a hint. The one without is taken when it replies with no call."""
+    on_error: Edge | None = None
+    on_max_iterations: Edge | None = None
+    on_stuck: Edge | None = None
+    fan_out: FanOut | None = None
+
+
 class AgentSpec(Value):
     name: str
     models: tuple[ModelSpec, ...]
+    description: str = ""
     prompt: str = ""
     tools: tuple[ToolSpec, ...] = ()
+    ask_user: bool = False
     approvals: dict[str, Policy] = {}
     limits: Limits = Limits()
     recovery: Recovery = Recovery()
+    regions: dict[str, RegionSpec] = {}
+    stages: dict[str, StageSpec] = {}
+    """The first is the entry. With none there is one stage, `main`."""
+    output: dict[str, Any] | None = None
+    """A JSON Schema of the final reply."""
+    servers: tuple[str, ...] = ()
+    """MCP servers. A turn lists their tools before its first model call, and keeps the spec that has them."""
 
     @cached_property
     def digest(self) -> str:
@@ -99,3 +192,23 @@ class AgentSpec(Value):
 
     def tool(self, name: str) -> ToolSpec | None:
         return next((tool for tool in self.tools if tool.name == name), None)
+
+    @property
+    def entry(self) -> str:
+        return next(iter(self.stages), "main")
+
+    def stage(self, name: str) -> StageSpec:
+        return self.stages.get(name, _ONLY_STAGE)
+
+    def models_of(self, stage: str) -> tuple[ModelSpec, ...]:
+        return self.stage(stage).models or self.models
+
+    def region(self, name: str) -> RegionSpec:
+        return self.regions.get(name, _ENDLESS)
+
+    def with_tools(self, tools: tuple[ToolSpec, ...]) -> "AgentSpec":
+        return AgentSpec(**{name: getattr(self, name) for name in AgentSpec.model_fields} | {"tools": tools})
+
+
+_ONLY_STAGE = StageSpec()
+_ENDLESS = RegionSpec(kind="compacting")

@@ -20,6 +20,11 @@ class ModelRequest:
     """How many whole replies the run has had, which is a script's place."""
     context: Mapping[str, Any] = field(default_factory=dict)
     """The caller's context, for choosing credentials. It is never shown to the model."""
+    purpose: Literal["reply", "compaction"] = "reply"
+    volatile: int = 0
+    """How many of the last messages will not be in the next request, so that a cache mark belongs before them."""
+    max_output_tokens: int | None = None
+    """If the request would ask for more output than this, it must ask for this much instead."""
 
 
 @dataclass(frozen=True)

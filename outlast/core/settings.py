@@ -1,0 +1,45 @@
+"""The kinds of value that users write in an agent."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from outlast.core.base import Value
+
+_UNIT_S = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_AMOUNT = r"(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*"
+
+
+def parse_duration(value: Any) -> Any:
+    """Seconds, from a number or from text such as `90s` or `1h 30m`."""
+    if isinstance(value, bool):
+        raise ValueError('write a duration such as "90s", "2m" or "1h 30m"')
+    if hasattr(value, "total_seconds"):
+        return value.total_seconds()
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    if re.fullmatch(r"\d+(\.\d+)?", text):
+        return float(text)
+    if not re.fullmatch(f"(?:{_AMOUNT})+", text):
+        raise ValueError('write a duration such as "90s", "2m" or "1h 30m"')
+    return sum(float(amount) * _UNIT_S[unit] for amount, unit in re.findall(_AMOUNT, text))
+
+
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(parse_duration)]
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Effect = Literal["read", "idempotent", "write"]
+Policy = Literal["allow", "ask", "deny"]
+Taint = Literal["public", "internal", "private"]
+TAINTS: tuple[Taint, ...] = ("public", "internal", "private")
+
+
+class Settings(Value):
+    """A table that users write, where an unknown key is an error."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+def highest(*levels: Taint) -> Taint:
+    return max(levels, key=TAINTS.index, default="public")

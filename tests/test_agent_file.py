@@ -89,7 +89,8 @@ def test_an_odd_file_name_still_gives_a_valid_agent_name(tmp_path, stem, name):
     [
         ("", "`model`: is missing"),
         ('modle = "x"', "`modle`: unknown key. Did you mean `model`?"),
-        (MODEL + "[stages.plan]", "`stages`: unknown key. Known keys: name, model"),
+        (MODEL + "[stage.plan]", "`stage`: unknown key. Did you mean `stages`?"),
+        (MODEL + "[xyz]", "`xyz`: unknown key. Known keys: model, name"),
         (MODEL + 'Model = "openai:x"', "`Model`: is given twice"),
         (MODEL + 'api_key = "sk-secret"', "`api_key`: keys are never stored"),
         (MODEL + "max_steps = 3", "`max_steps`: unknown key. It belongs in [limits]"),

@@ -10,12 +10,13 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import update_wrapper
 from types import MethodType
-from typing import Any, Generic, cast, get_args, overload
+from typing import Any, Generic, Literal, cast, get_args, overload
 
 from typing_extensions import ParamSpec, TypeVar
 
 from outlast.core.content import Content
-from outlast.core.spec import Effect, Policy, ToolSpec, parse_duration
+from outlast.core.settings import Taint, parse_duration
+from outlast.core.spec import Effect, Policy, ToolSpec
 from outlast.core.text import clean, clean_json
 from outlast.errors import UsageError
 from outlast.tools.calling import in_thread, invoke, is_async
@@ -23,12 +24,13 @@ from outlast.tools.context import Done, NotDone, ToolContext
 from outlast.tools.results import to_content
 from outlast.tools.schema import Signature
 
-__all__ = ["Tool", "decide", "to_content", "tool"]
+__all__ = ["Tool", "adjusted", "decide", "to_content", "tool"]
 
 P = ParamSpec("P", default=...)
 R = TypeVar("R", default=Any)
 Duration = float | str | timedelta
 Hook = Callable[..., Any]
+OnTaint = Literal["ask", "deny"]
 
 _log = logging.getLogger("outlast.tools")
 
@@ -47,6 +49,9 @@ class Tool(Generic[P, R]):
         reconcile: Hook | None = None,
         name: str | None = None,
         description: str | None = None,
+        returns: Taint = "public",
+        max_taint: Taint = "private",
+        on_taint: OnTaint = "ask",
         before: Hook | None = None,
         preview: Hook | None = None,
         builtin: bool = False,
@@ -84,6 +89,9 @@ class Tool(Generic[P, R]):
             description=clean(self._signature.description if description is None else description),
             parameters=clean_json(self._signature.schema),
             effect=self.effect,
+            returns=self._choice("returns", returns, get_args(Taint)),
+            max_taint=self._choice("max_taint", max_taint, get_args(Taint)),
+            on_taint=self._choice("on_taint", on_taint, get_args(OnTaint)),
         )
 
     def _choice(self, option: str, value: object, choices: tuple[str, ...]) -> Any:
@@ -164,6 +172,15 @@ class Tool(Generic[P, R]):
             return None
 
 
+def adjusted(original: Tool, spec: ToolSpec, timeout_s: float | None, stall_after_s: float | None) -> Tool:
+    """A copy with one agent's options, since other agents may share the tool."""
+    changed = copy.copy(original)
+    changed._spec, changed.effect = spec, spec.effect
+    changed.timeout_s = timeout_s or original.timeout_s
+    changed.stall_after_s = stall_after_s or original.stall_after_s
+    return changed
+
+
 def _takes_self(function: object) -> bool:
     return inspect.isfunction(function) and next(iter(inspect.signature(function).parameters), None) == "self"
 
@@ -195,6 +212,9 @@ def tool(
     reconcile: Hook | None = None,
     name: str | None = None,
     description: str | None = None,
+    returns: Taint = "public",
+    max_taint: Taint = "private",
+    on_taint: OnTaint = "ask",
 ) -> Tool[P, R]: ...
 @overload
 def tool(
@@ -206,6 +226,9 @@ def tool(
     reconcile: Hook | None = None,
     name: str | None = None,
     description: str | None = None,
+    returns: Taint = "public",
+    max_taint: Taint = "private",
+    on_taint: OnTaint = "ask",
 ) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def tool(
     function: Callable[..., Any] | None = None,
@@ -218,6 +241,9 @@ def tool(
     reconcile: Hook | None = None,
     name: str | None = None,
     description: str | None = None,
+    returns: Taint = "public",
+    max_taint: Taint = "private",
+    on_taint: OnTaint = "ask",
 ) -> Any:
     """Make a sync or async function a tool. Its signature and docstring tell the model how to call it.
 
@@ -230,6 +256,9 @@ def tool(
         reconcile: A function with the tool's parameters that says whether a call that was cut off had its effect.
         name: The name that the model sees, in place of the function's.
         description: What the model is told, in place of the docstring.
+        returns: The taint of its results: `public`, `internal` or `private`.
+        max_taint: The highest taint that the run may have seen when it calls the tool.
+        on_taint: Above that, `ask` a person or `deny` the call.
     """
     # String annotations may name types that are local to the code that defines the tool.
     caller = sys._getframe(1)
@@ -246,6 +275,9 @@ def tool(
             reconcile=reconcile,
             name=name,
             description=description,
+            returns=returns,
+            max_taint=max_taint,
+            on_taint=on_taint,
             scope=scope if defined_here else None,
         )
 

@@ -1,0 +1,179 @@
+"""`Bindings`: the functions, models, servers and sub-agents of an agent, which only a worker holds."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel
+
+from outlast.agent.budgets import check_budgets
+from outlast.agent.models import all_models, endpoint_of
+from outlast.agent.output import judge
+from outlast.agent.patterns import RESERVED, matching
+from outlast.agent.tables import kind_of, naming, suggest
+from outlast.agent.toolbox import Approval, Toolbox
+from outlast.core.spec import AgentSpec, ModelSpec, ToolSpec
+from outlast.core.text import clean
+from outlast.errors import UsageError
+from outlast.models import registry
+from outlast.models.base import Model
+from outlast.tools.tool import Hook, Tool
+
+if TYPE_CHECKING:
+    from outlast.tools.guard import Guard
+
+OfContext = Callable[[Mapping[str, Any]], str]
+
+_log = logging.getLogger("outlast.agent")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Bindings:
+    """The worker's side of an agent. Methods take a spec because a turn keeps the one it began with."""
+
+    spec: AgentSpec
+    before_model: Hook | None
+    before_tool: Hook | None
+    subagents: Mapping[str, "Bindings"]
+    """Those that are tools, and those that stages fan out to."""
+    _toolbox: Toolbox
+    _own_models: Mapping[str, Model]
+    _approvals: Mapping[str, Mapping[str, Approval]]
+    """By stage, with the agent's own under no name."""
+    _prompt: OfContext | None
+    _api_key: OfContext | None
+    _output: type[BaseModel] | None
+    _file: Path | None
+    _made: dict[bytes, tuple[ModelSpec, Model]] = field(default_factory=dict, init=False)
+
+    def tool(self, name: str, spec: AgentSpec | None = None, guard: "Guard | None" = None) -> Tool | None:
+        """None for a sub-agent too. An MCP tool is made from what `spec` recorded of it."""
+        recorded = spec.tool(name) if spec else None
+        if recorded is None or not recorded.server:
+            return self._toolbox.tools.get(name)
+        server = self._toolbox.servers.get(recorded.server)
+        return self._toolbox.adjust(server.tool(recorded, guard)) if server else None
+
+    async def listed(self, spec: AgentSpec, context: Mapping[str, Any], guard: "Guard | None") -> AgentSpec:
+        """`spec` with the tools that its MCP servers offer now."""
+        servers = [server for name, server in self._toolbox.servers.items() if name in spec.servers]
+        lists = await asyncio.gather(*(server.list_tools(context, guard) for server in servers), return_exceptions=True)
+        tools = {each.name: each for each in spec.tools if not each.server}
+        for offered in lists:
+            if isinstance(offered, BaseException):
+                raise offered
+            for each in offered:
+                tools.setdefault(each.name, self._toolbox.adjust_spec(each))
+        self._warn_of_idle_rules(tools)
+        return spec.with_tools(tuple(tools.values()))
+
+    def _warn_of_idle_rules(self, tools: Mapping[str, ToolSpec]) -> None:
+        """A misspelt name of an MCP tool cannot be found at load."""
+        patterns = {*self._toolbox.options, *(pattern for rules in self._approvals.values() for pattern in rules)}
+        patterns |= {pattern for stage in self.spec.stages.values() for pattern in stage.tools or ()}
+        for pattern in sorted(patterns - {*RESERVED, "*"}):
+            if not any(matching([pattern], name) for name in tools):
+                hint = suggest(pattern, tools, "Its tools")
+                _log.warning("Agent %s names `%s`, which no MCP server offers. %s", self.spec.name, pattern, hint)
+
+    def subagent(self, name: str) -> "Bindings | None":
+        return self.subagents.get(name)
+
+    def model(self, spec: ModelSpec) -> Model:
+        if spec.name in self._own_models:
+            return self._own_models[spec.name]
+        key = spec.dump()
+        if key not in self._made:
+            # An older turn's model may be at an endpoint that today's key was not made for.
+            current = endpoint_of(spec) in {endpoint_of(each) for _, each in all_models(self.spec)}
+            self._made[key] = spec, registry.make_model(spec, api_key=self._api_key if current else None)
+        return self._made[key][1]
+
+    def is_own(self, model: Model) -> bool:
+        """Whether this is the user's own object, rather than one the registry made."""
+        return any(model is own for own in self._own_models.values())
+
+    def models(self) -> list[Model]:
+        """Those that the registry has made so far. The user's own are the user's to close."""
+        return [model for _, model in self._made.values()]
+
+    def prompt(self, spec: AgentSpec, context: Mapping[str, Any]) -> str:
+        if self._prompt is None:
+            return spec.prompt
+        text: object = self._prompt(context)
+        if not isinstance(text, str):
+            raise UsageError(f"`prompt`: the function of agent {spec.name} must return text, not {kind_of(text)}.")
+        return clean(text)
+
+    def approval(self, spec: AgentSpec, name: str, stage: str = "") -> Approval | None:
+        """The stage's closest rule, or the agent's, or the tool's own. No rule reaches Outlast's own tools."""
+        if name in RESERVED:
+            return None
+        scopes = [(stage, spec.stage(stage).approvals)] if stage else []
+        for scope, policies in (*scopes, ("", spec.approvals)):
+            functions = {key: rule for key, rule in self._approvals.get(scope, {}).items() if callable(rule)}
+            rules: dict[str, Approval] = {**policies, **functions}
+            if patterns := matching(rules, name):
+                return rules[patterns[0]]
+        if (recorded := spec.tool(name)) and recorded.is_agent:
+            return "allow"
+        if name in self._toolbox.tools and not (recorded and recorded.server):
+            return self._toolbox.tools[name].approval
+        return "ask" if any(name.startswith(f"{server}__") for server in spec.servers) else None
+
+    def output_problem(self, spec: AgentSpec, text: str) -> tuple[str, str]:
+        """A valid reply's canonical JSON and "", or else "" and what the model should fix."""
+        if spec.output is None:
+            return text, ""
+        return judge(text, spec.output, self._output if spec.output == self.spec.output else None)
+
+    def parse_output(self, text: str) -> Any:
+        """A turn's result, typed. Raises ValueError if it was made under another `output`, and does not fit this."""
+        if self.spec.output is None:
+            return text
+        return self._output.model_validate_json(text) if self._output else json.loads(text)
+
+    async def aclose(self) -> None:
+        """One that fails to close does not keep the others open."""
+        async with AsyncExitStack() as stack:
+            for each in (*self.models(), *self._toolbox.servers.values(), *self.subagents.values()):
+                if close := getattr(each, "aclose", None):
+                    stack.push_async_callback(close)
+
+    @property
+    def secret_names(self) -> frozenset[str]:
+        """The environment variables that hold keys of its models, an older spec's included, servers and sub-agents."""
+        specs = [spec for _, spec in all_models(self.spec)] + [spec for spec, _ in list(self._made.values())]
+        return frozenset().union(
+            *(registry.secret_names(spec) for spec in specs if spec.name not in self._own_models),
+            *(server.secret_names for server in self._toolbox.servers.values()),
+            *(child.secret_names for child in self.subagents.values()),
+        )
+
+    def check(self) -> None:
+        """Raise `UsageError` for what would fail in a run and shows with no network, in sub-agents too."""
+        self._check(payer=None)
+
+    def _check(self, payer: str | None) -> None:
+        from outlast.models import catalog
+
+        if payer is None and self.spec.limits.max_cost_usd is not None:
+            payer = self.spec.name
+        with naming(str(self._file or f"Agent {self.spec.name}")):
+            for where, spec in all_models(self.spec):
+                with naming(f"`{where}`"):
+                    if spec.name not in self._own_models:
+                        registry.check_model(spec, has_key=self._api_key is not None)
+                    if payer and not catalog.has_price(spec):
+                        raise UsageError(
+                            f"the price of {spec.name} is not known, so `limits.max_cost_usd` of {payer} cannot be "
+                            "kept. Set the model's `usd_per_million`, such as [3, 15], or use `limits.max_tokens`."
+                        )
+            check_budgets(self.spec, lambda spec: catalog.window_of(spec, self._own_models.get(spec.name)))
+        for child in self.subagents.values():
+            child._check(payer)

@@ -1,0 +1,162 @@
+"""Importing the Python files that an agent names."""
+
+import builtins
+import codecs
+import hashlib
+import importlib
+import importlib.util
+import os
+import re
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+from outlast.agent.files import loading, path_in, read_bytes
+from outlast.agent.tables import naming, suggest
+from outlast.core.text import one_line
+from outlast.errors import UsageError
+
+_PACKAGE_PREFIX = "_outlast_folder_"
+
+
+def split_reference(text: str) -> tuple[str, str]:
+    """`file.py:name` as its two parts. Anything else is a path with no name."""
+    found = re.fullmatch(r"(?is)(.*\.py)\s*:([^:/\\]*)", text.strip())
+    return (found[1], found[2].strip()) if found else (text, "")
+
+
+def referred_to(value: object, folder: Path) -> object:
+    """What `"file.py:name"` names. Any other value stands for itself."""
+    if isinstance(value, str):
+        file, name = split_reference(value)
+        if name:
+            return load_object(path_in(folder, file), name)
+    return value
+
+
+def load_object(file: Path, name: str) -> object:
+    """What `name` is in a Python file. The file runs once in a process, so its tools share its state."""
+    members = vars(import_file(file))
+    if name not in members:
+        public = [key for key, value in members.items() if key[0] != "_" and not isinstance(value, ModuleType)]
+        raise UsageError(f"{file}: it has no `{one_line(name, 100)}`. {suggest(name, public, 'It has')}")
+    return members[name]
+
+
+def import_file(written: Path) -> ModuleType:
+    with naming(str(written)):
+        read_bytes(written)
+    file = written.resolve()
+    token = loading.set(written.absolute())
+    try:
+        if _importable_as(file.stem, file):
+            return importlib.import_module(file.stem)
+        name = f"{_package_for(file.parent)}.{file.stem.replace('.', '_')}"
+        if name not in sys.modules:
+            spec = importlib.util.spec_from_file_location(name, file, loader=_Loader(name, str(file)))
+            assert spec and spec.loader
+            sys.modules[name] = module = importlib.util.module_from_spec(spec)
+            try:
+                spec.loader.exec_module(module)
+            except BaseException:
+                del sys.modules[name]
+                raise
+        return sys.modules[name]
+    except (Exception, SystemExit) as error:
+        raise UsageError(_import_error(error, file)) from None
+    finally:
+        loading.reset(token)
+
+
+def _import_error(error: BaseException, file: Path) -> str:
+    """The error, at the last line of the user's own code that led to it."""
+    ours = Path(__file__).parent.parent
+    places = [
+        f"{frame.filename}: line {frame.lineno}"
+        for frame in traceback.extract_tb(error.__traceback__)
+        if (path := Path(frame.filename)).is_relative_to(file.parent)
+        and not path.is_relative_to(ours)
+        and "site-packages" not in path.relative_to(file.parent).parts
+    ]
+    where = places[-1] if places else str(file)
+    if isinstance(error, UsageError):
+        return f"{where}: {error}"
+    problem = str(error)
+    if isinstance(error, SyntaxError):
+        where, problem = f"{error.filename}: line {error.lineno}" if error.lineno else where, error.msg
+    problem = re.sub(rf"{_PACKAGE_PREFIX}\w+\.", "", one_line(problem, 500))
+    fix = f"Install it for {sys.executable}." if isinstance(error, ModuleNotFoundError) else "Fix that and try again."
+    return f"{where}: cannot be imported: {type(error).__name__}: {problem.rstrip('.')}. {fix}"
+
+
+# Putting each agent's folder on `sys.path` would give every agent the first one's `helpers.py`, and let a user's
+# `openai.py` shadow the library for the whole worker. So each folder is a package of its own, and only that
+# package's modules see the folder's files under their plain names.
+
+
+def _importable_as(name: str, file: Path) -> bool:
+    """Whether a plain import finds this very file. The program may have imported it, and must share one copy."""
+    with suppress(ImportError, ValueError):
+        spec = importlib.util.find_spec(name) if name.isidentifier() else None
+        return bool(spec and spec.origin and Path(spec.origin).resolve() == file.resolve())
+    return False
+
+
+def _package_for(folder: Path) -> str:
+    name = _PACKAGE_PREFIX + hashlib.sha256(os.fsencode(folder)).hexdigest()[:12]
+    if name not in sys.modules:
+        spec = ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = [str(folder)]
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+    importlib.invalidate_caches()
+    return name
+
+
+def _is_neighbour(name: str, folder: Path, importer: str) -> bool:
+    if name in sys.stdlib_module_names or name == "outlast":
+        return False
+    for file in (folder / name / "__init__.py", folder / f"{name}.py"):
+        if file.is_file():  # A `stripe.py` that imports `stripe` means the library.
+            return str(file) != importer and not _importable_as(name, file)
+    return (folder / name).is_dir() and name not in sys.modules and importlib.util.find_spec(name) is None
+
+
+class _Loader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        """Always from source: no `__pycache__` appears in the user's folder, and UTF-16 works."""
+        data = self.get_data(self.path)
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return compile(data.decode("utf-16") if utf16 else data, self.path, "exec", dont_inherit=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        package = self.name.partition(".")[0]
+        folder = Path(sys.modules[package].__path__[0])
+
+        def import_(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+            top = name.partition(".")[0]
+            if level or not _is_neighbour(top, folder, "" if hasattr(module, "__path__") else self.path):
+                return builtins.__import__(name, globals, locals, fromlist, level)
+            found = builtins.__import__(f"{package}.{name}", globals, locals, fromlist)
+            return found if fromlist else sys.modules[f"{package}.{top}"]
+
+        vars(module)["__builtins__"] = {**vars(builtins), "__import__": import_}
+        super().exec_module(module)
+
+
+class _Finder(MetaPathFinder):
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.startswith(_PACKAGE_PREFIX) else None
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _Loader(name, spec.loader.path)
+        return spec
+
+
+_FINDER = _Finder()

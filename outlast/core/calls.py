@@ -6,6 +6,9 @@ from outlast.core.base import Value
 from outlast.core.change import Change
 from outlast.core.content import Content, Message, Text, ToolResult, attachments_of, text_of
 from outlast.core.events import Partial, shown_arguments
+from outlast.core.regions import put
+from outlast.core.settings import Taint, highest
+from outlast.core.spec import CONVERSATION
 from outlast.core.state import Attempt, Doubt, Entry, Stop
 from outlast.core.text import clip
 
@@ -16,6 +19,8 @@ class Outcome(Value):
     content: tuple[Content, ...]
     is_error: bool = False
     is_cut: bool = False
+    taint: Taint = "public"
+    """Beyond what its tool declares, such as what a sub-agent saw."""
 
     @classmethod
     def error(cls, text: str) -> "Outcome":
@@ -31,30 +36,48 @@ def describe(change: Change, call_id: str) -> dict[str, Any]:
     return {"call": call_id, "tool": part.name, "arguments": shown_arguments(part.arguments)}
 
 
-def give_result(change: Change, call_id: str, outcome: Outcome) -> None:
+def give_result(change: Change, call_id: str, outcome: Outcome, *, was_run: bool = True) -> None:
     """Close the call. Results stand in the order of their calls, whichever comes first."""
     state, turn = change.state, change.turn
-    del turn.calls[call_id]
+    name = turn.calls.pop(call_id).tool
+    tool = change.spec.tool(name) if was_run else None
     turn.steps = {ticket: step for ticket, step in turn.steps.items() if step.call != call_id}
+    content, taint = outcome.content, highest(outcome.taint, tool.returns if tool else "public")
+    is_routable = (
+        tool and tool.region not in ("", CONVERSATION) and not outcome.is_error and not attachments_of(content)
+    )
+    if tool and is_routable and put(change, tool.region, text_of(content), key=call_id, taint=taint) is None:
+        content, taint = (Text(text=f"The result is in the region {tool.region}."),), "public"
     reply_at = state.last_reply()
     order = [part.id for part in state.conversation[reply_at].message.calls]
     answered_before = sum(other not in turn.calls for other in order[: order.index(call_id)])
-    result = ToolResult(call=call_id, content=outcome.content, is_error=outcome.is_error)
-    entry = Entry(message=Message(role="tool", parts=(result,)), has_blobs=bool(attachments_of(outcome.content)))
-    change.add(entry, at=reply_at + 1 + answered_before)
+    result = ToolResult(call=call_id, content=content, is_error=outcome.is_error)
+    change.add(Entry(message=Message(role="tool", parts=(result,))), at=reply_at + 1 + answered_before, taint=taint)
     change.head.position.tool_calls += 1
     change.head.position.has_cut_output |= outcome.is_cut
 
 
-def refuse(change: Change, call_id: str, status: str, reason: str, text: str, by: str = "") -> None:
-    """Answer a call that is not dispatched. It is a step in the log all the same, so that every call shows."""
+def answer(
+    change: Change,
+    call_id: str,
+    text: str,
+    status: str = "completed",
+    reason: str = "",
+    by: str = "",
+    attachments: tuple[Content, ...] = (),
+) -> None:
+    """Give a result to a call that is not dispatched. It is a step in the log all the same, so every call shows."""
     named = describe(change, call_id)
-    step = {"step": change.next_step_id(), "kind": "tool_call"}
-    change.emit("step.started", **step, **named)
-    change.emit(
-        "step.ended", **step, call=call_id, tool=named["tool"], status=status, reason=reason, output=text, by=by
+    step = {"step": change.next_step_id(), "kind": "tool_call", "call": call_id, "tool": named["tool"]}
+    change.emit("step.started", **step, arguments=named["arguments"])
+    change.emit("step.ended", **step, status=status, reason=reason, output=text, by=by)
+    give_result(
+        change, call_id, Outcome(content=(Text(text=text), *attachments), is_error=status != "completed"), was_run=False
     )
-    give_result(change, call_id, Outcome.error(text))
+
+
+def refuse(change: Change, call_id: str, status: str, reason: str, text: str, by: str = "") -> None:
+    answer(change, call_id, text, status, reason, by)
 
 
 def close_call(change: Change, call_id: str, stop: Stop) -> None:
@@ -63,8 +86,9 @@ def close_call(change: Change, call_id: str, stop: Stop) -> None:
     if call.state in ("checking", "uncertain"):
         settle(change, call_id, "unknown", by=stop.by or stop.reason)
         return
-    if call.state == "asking":
-        change.emit("input.resolved", kind="approval", call=call_id, tool=call.tool, decision="withdrawn", by=stop.by)
+    if call.state in ("asking", "question"):
+        kind = "approval" if call.state == "asking" else "question"
+        change.emit("input.resolved", kind=kind, call=call_id, tool=call.tool, decision="withdrawn", by=stop.by)
     tried = call.effect != "read" and (call.failures or call.losses)
     text = "Not tried again, and an earlier try may have acted" if tried else "Not run"
     refuse(change, call_id, "interrupted", stop.reason, f"{text}: the turn was stopped.", stop.by)
@@ -157,6 +181,7 @@ def record_late(change: Change, call_id: str, tool: str, attempt: Attempt, outco
     )
     if call is None or call.doubt is None or call.doubt.attempt.token != attempt.token:
         change.head.position.has_cut_output |= outcome.is_cut
+        change.raise_taint(CONVERSATION, spec.returns if (spec := change.spec.tool(tool)) else "public")
         change.head.notes.append(
             f"[The earlier {tool} call {call_id}, which had been given up for lost, has now {status}. "
             f"This is what the tool returned:]\n{clip(text_of(outcome.content), 4000)}"

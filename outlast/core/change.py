@@ -1,23 +1,30 @@
 """A change to a run in the making: a private copy of the state, and the events that explain it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from outlast.core.content import Message, Text
 from outlast.core.events import Event, EventType
-from outlast.core.spec import AgentSpec
-from outlast.core.state import CONVERSATION, Entry, Head, State, Turn
+from outlast.core.settings import Taint, highest
+from outlast.core.spec import CONVERSATION, AgentSpec, StageSpec
+from outlast.core.state import Entry, Head, RunRecord, State, Step, StepKind, Turn
+from outlast.core.tokens import has_blobs, tokens_of
 
 
 class Change:
     """Rules edit `state` and call `emit`. The result is stored as one checkpoint, or thrown away and made again."""
 
-    def __init__(self, base: State, spec: AgentSpec, now_ms: int) -> None:
+    def __init__(
+        self, base: State, record: RunRecord, current: AgentSpec, specs: Mapping[str, AgentSpec], now_ms: int
+    ) -> None:
         self.base = base
         self.base_head = base.head.model_dump(mode="json", exclude_defaults=True)
         self.head = Head.model_validate(self.base_head)
         self.state = State(base.version + 1, self.head, dict(base.regions), base.applied)
-        self.spec = spec
-        """The worker's current definition of the agent, which a new turn takes."""
+        self.record = record
+        self.current = current
+        """The worker's definition of the agent, which a new turn takes."""
+        self._specs = specs
         self.now_ms = now_ms
         self.events: list[Event] = []
         self.turns: dict[int, Turn] = {self.head.turns: self.head.turn} if self.head.turn else {}
@@ -28,19 +35,48 @@ class Change:
         assert self.head.turn is not None, "this rule applies only within a turn"
         return self.head.turn
 
+    @property
+    def spec(self) -> AgentSpec:
+        """The definition that the open turn keeps."""
+        return self._specs[self.head.turn.spec] if self.head.turn else self.current
+
+    @property
+    def stage(self) -> StageSpec:
+        return self.spec.stage(self.head.position.stage)
+
     def emit(self, type: EventType, **fields: Any) -> None:
         self.head.events += 1
         given = {name: value for name, value in fields.items() if value not in ("", ())}
         self.events.append(Event(type=type, turn=self.head.turns, **given))
 
-    def add(self, entry: Entry, at: int | None = None) -> None:
-        entries = self.state.conversation
+    def add(self, entry: Entry, region: str = CONVERSATION, *, at: int | None = None, taint: Taint = "public") -> None:
+        entries = self.state.regions.get(region, ())
         at = len(entries) if at is None else at
-        self.state.regions[CONVERSATION] = (*entries[:at], entry, *entries[at:])
+        self.raise_taint(region, taint)
+        measured = {"tokens": tokens_of(entry.message) + len(entry.key) // 2, "has_blobs": has_blobs(entry.message)}
+        entry = entry.model_copy(
+            update=measured | {"taint": taint if self.spec.region(region).track_taint else "public"}
+        )
+        self.state.regions[region] = (*entries[:at], entry, *entries[at:])
+
+    def raise_taint(self, region: str, taint: Taint) -> None:
+        """The mark belongs to the region and only rises, so that eviction launders nothing."""
+        marks = self.head.position.region_taints
+        if taint != "public":
+            marks[region] = highest(marks.get(region, "public"), taint)
 
     def say(self, role: Any, text: str) -> None:
-        self.add(Entry(message=Message(role=role, parts=(Text(text=text),))))
+        self.add(text_entry(text, role), taint=self.head.position.taint)
+
+    def plan(self, kind: StepKind, call: str = "", not_before_ms: int = 0) -> None:
+        if not self.head.paused:
+            self.head.tickets += 1
+            self.turn.steps[str(self.head.tickets)] = Step(kind=kind, call=call, not_before_ms=not_before_ms)
 
     def next_step_id(self) -> str:
         self.head.steps += 1
         return f"s{self.head.steps}"
+
+
+def text_entry(text: str, speaker: Any = "user", **fields: Any) -> Entry:
+    return Entry(message=Message(role=speaker, parts=(Text(text=text),)), **fields)

@@ -5,7 +5,8 @@ from typing import Any, Literal, get_args
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from outlast.core.base import ID_PATTERN, Value
-from outlast.core.content import CleanStr, Content
+from outlast.core.content import CleanStr, Content, Message
+from outlast.core.settings import Seconds
 from outlast.core.text import clip
 
 CommandType = Literal[
@@ -33,6 +34,13 @@ class Command(Value):
     step: CleanStr = ""
     """For `resolve`, the dispatch that is meant, so that a repeated `retry` cannot settle a later one."""
     steps: int | None = Field(default=None, gt=0)
+    tokens: int | None = Field(default=None, gt=0)
+    cost_usd: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    duration: Seconds | None = None
+    always: bool = False
+    """For `approve`: also every later call of the tool in this run."""
+    history: tuple[Message, ...] = ()
+    """For a run's first `send`: the conversation so far."""
     incarnation: CleanStr = ""
 
     @model_validator(mode="after")
@@ -62,8 +70,8 @@ def parse_signal(command_id: str, name: str, body: Any) -> Command | Malformed:
         body = {"text" if name == "send" else "call": body}
     if not isinstance(body, dict | None):
         return Malformed(id=command_id, type=name, problem="its input must be one JSON object")
-    if body and "attachments" in body:
-        return Malformed(id=command_id, type=name, problem="attachments need an Outlast client")
+    if body and ("attachments" in body or "history" in body):
+        return Malformed(id=command_id, type=name, problem="attachments and history need an Outlast client")
     try:
         return Command.model_validate({"by": "a Temporal signal", **(body or {}), "id": command_id, "type": name})
     except ValidationError as error:

@@ -1,7 +1,7 @@
 """What passes between the workflow and its activities: references and tickets, never the conversation."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from outlast.core.base import Value
 from outlast.core.events import shown_arguments
@@ -10,6 +10,14 @@ from outlast.core.state import State, Step, StepKind
 from outlast.core.summary import RunState, summarise
 from outlast.core.text import one_line
 
+ActivityKind = Literal["model_call", "tool_call", "recovery"]
+_ACTIVITY: dict[StepKind, ActivityKind] = {
+    "model_call": "model_call",
+    "compaction": "model_call",
+    "tool_call": "tool_call",
+    "gate": "tool_call",
+    "recovery": "recovery",
+}
 _LABEL_CHARS = 60
 
 
@@ -25,13 +33,24 @@ class Signal(Value):
 class Commit(Value):
     uid: str
     version: int = 0
+    revive: bool = False
+    """List every open child, in case a signal or a workflow was lost."""
     signals: tuple[Signal, ...] = ()
 
 
 class Work(Value):
     ticket: int
-    kind: StepKind = "model_call"
+    kind: ActivityKind = "model_call"
     label: str = ""
+
+
+class ChildNews(Value):
+    """A child whose workflow is to be started, or told to look in the store."""
+
+    run: str
+    uid: str
+    agent: str
+    is_new: bool = False
 
 
 class Cursor(Value):
@@ -46,6 +65,11 @@ class Cursor(Value):
     waits_for: str = ""
     stop: bool = False
     heartbeat_timeout_s: float = HEARTBEAT_TIMEOUT_S
+    needs_commit: bool = False
+    """There are children to create, or commands to pass on to them."""
+    children: tuple[ChildNews, ...] = ()
+    parent: str = ""
+    """Set by a commit: the workflow to wake whenever this run comes to rest."""
     agent: str = ""
     """Set by a commit if the namespace has Outlast's search attributes."""
 
@@ -57,7 +81,7 @@ def cursor_of(state: State, *, after_ticket: int | None, private: bool, redact: 
     return Cursor(
         version=state.version,
         work=tuple(
-            Work(ticket=int(ticket), kind=step.kind, label=_label(state, step, private, redact))
+            Work(ticket=int(ticket), kind=_ACTIVITY[step.kind], label=_label(state, step, private, redact))
             for ticket, step in state.steps.items()
             if int(ticket) > (after_ticket or 0)
         ),
@@ -65,12 +89,15 @@ def cursor_of(state: State, *, after_ticket: int | None, private: bool, redact: 
         state=summary.state,
         stage=summary.stage,
         waits_for=one_line(", ".join(waits), 200),
+        needs_commit=any(child.outbox or not child.is_created for child in state.children.values()),
         stop=bool(turn and turn.stop and turn.stop.at_once),
         heartbeat_timeout_s=turn.recovery.heartbeat_timeout if turn else HEARTBEAT_TIMEOUT_S,
     )
 
 
 def _label(state: State, step: Step, private: bool, redact: Callable[[str], str]) -> str:
+    if step.kind == "gate":
+        return "gate"
     if not step.call:
         return f"reply {state.head.position.iteration + 1}"
     call = state.tool_call(step.call)

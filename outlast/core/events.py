@@ -14,6 +14,7 @@ EventType = Literal[
     "turn.ended",
     "step.started",
     "step.ended",
+    "stage.entered",
     "input.requested",
     "input.resolved",
     "command.failed",
@@ -47,6 +48,23 @@ class Said(Value):
     attachments: tuple[str, ...] = ()
 
 
+class Pending(Value):
+    """Something that a person has to decide. The fields from `step` on describe an uncertain dispatch."""
+
+    call: str
+    kind: Literal["approval", "uncertain", "question", "review", "limit"]
+    tool: str | None = None
+    arguments: dict[str, Any] | str | None = None
+    preview: str | None = None
+    detail: str | None = None
+    step: str | None = None
+    reason: str | None = None
+    dispatched_at: str | None = None
+    worker: str | None = None
+    progress: str | None = None
+    output: str | None = None
+
+
 class Event(Value):
     """One line of the log. Which fields are set depends on `type`; the rest are None."""
 
@@ -56,6 +74,10 @@ class Event(Value):
     run: str = ""
     turn: int | None = None
     at: str = ""
+    parent_turn: int | None = None
+    stage: str | None = None
+    region: str | None = None
+    child: str | None = None
     step: str | None = None
     kind: str | None = None
     call: str | None = None

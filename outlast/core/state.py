@@ -6,13 +6,28 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from outlast.core.base import Value
+from outlast.core.commands import Command
 from outlast.core.content import Message, ToolCall, Usage
-from outlast.core.events import Partial
-from outlast.core.spec import Effect, Limits, Recovery
+from outlast.core.events import Partial, Pending
+from outlast.core.settings import Taint
+from outlast.core.spec import CONVERSATION, DEFAULT_WINDOW_TOKENS, Edge, Effect, Limits, Recovery
 
-CONVERSATION = "conversation"
-StepKind = Literal["model_call", "tool_call", "recovery"]
+StepKind = Literal["model_call", "compaction", "tool_call", "recovery", "gate"]
+"""A `gate` is the I/O that a stage needs: an edge's command, or the files that it fans out over."""
 EndStatus = Literal["completed", "failed", "interrupted", "cancelled"]
+
+
+class Parent(Value):
+    """What a sub-agent's run takes from the run that started it."""
+
+    run: str
+    turn: int
+    agents: tuple[str, ...]
+    """The names of the agents above it, from the one that a worker serves."""
+    depth_left: int
+    taint: Taint = "public"
+    tokens_left: int | None = None
+    cost_left_usd: float | None = None
 
 
 class RunRecord(Value):
@@ -31,6 +46,7 @@ class RunRecord(Value):
     agent_file: str | None = None
     """With `model`, what `outlast resume` loads again. No worker acts on either."""
     model: str | None = None
+    parent: Parent | None = None
 
 
 class Entry(Value):
@@ -38,6 +54,12 @@ class Entry(Value):
 
     message: Message
     has_blobs: bool = False
+    tokens: int = 0
+    taint: Taint = "public"
+    key: str = ""
+    done: bool = False
+    role: Literal["", "request", "summary"] = ""
+    """Compaction keeps the newest request word for word, and never summarises a summary alone."""
 
 
 class Attempt(Value):
@@ -104,34 +126,102 @@ class Step(Editable):
     call: str = ""
     not_before_ms: int = 0
     attempt: Attempt | None = None
+    region: str = ""
+    entries: int = 0
+    """For a compaction: how many of the region's oldest entries it replaces."""
+    smaller_window: int = 0
+    """The window to assume if the provider finds this request too large."""
 
 
 class Call(Editable):
     """A tool call with no result yet. Its arguments are in the conversation."""
 
     tool: str
-    state: Literal["asking", "ready", "checking", "uncertain"] = "ready"
+    state: Literal["asking", "ready", "checking", "uncertain", "question", "child"] = "ready"
     effect: Effect = "write"
     can_reconcile: bool = False
     preview: str = ""
+    why_asked: str = ""
+    arguments: str = ""
+    """In place of the model's, where a hook has changed them."""
     failures: int = 0
     losses: int = 0
     not_before_ms: int = 0
     doubt: Doubt | None = None
 
 
+class Child(Editable):
+    """A sub-agent's run that has not ended. It answers the call of the same id, or else a fan-out's `item`."""
+
+    record: RunRecord
+    step: str
+    started_ms: int
+    item: int = 0
+    is_created: bool = False
+    is_stopping: bool = False
+    version: int = 0
+    pending: list[Pending] = Field(default_factory=list)
+    outbox: list[Command] = Field(default_factory=list)
+    """Commands that are yet to be put in its inbox."""
+
+
+class Leaving(Editable):
+    """An edge that is being taken."""
+
+    edge: Edge
+    reason: str
+    result: str = ""
+    has_passed: bool = False
+    review: str = ""
+    """The id under which a person is asked."""
+    is_approved: bool = False
+
+
+class Fan(Editable):
+    total: int | None = None
+    """None until the items are known."""
+    started: int = 0
+    failed: int = 0
+    error: str = ""
+
+
+class Visit(Editable):
+    """One stay in a stage."""
+
+    iterations: int = 0
+    last_calls: str = ""
+    repeats: int = 0
+    setbacks: dict[str, int] = Field(default_factory=dict)
+    may_end: bool = False
+    fan: Fan | None = None
+    leaving: Leaving | None = None
+
+
 class Turn(Editable):
     spec: str
     """The digest of the `AgentSpec` that the turn began with."""
     started_ms: int
-    models: int = 1
+    has_listed_tools: bool = False
     limits: Limits = Limits()
     recovery: Recovery = Recovery()
     traceparent: str = ""
     usage: Usage = Usage()
     model_calls: int = 0
     extra_steps: int = 0
-    at_limit: bool = False
+    worked_ms: int = 0
+    worked_until_ms: int = 0
+    extra_ms: int = 0
+    at_limit: Pending | None = None
+    visit: Visit = Field(default_factory=Visit)
+    visits: dict[str, int] = Field(default_factory=dict)
+    window: int = DEFAULT_WINDOW_TOKENS
+    """That of the last model call, which regions' shares refer to."""
+    learned_window: int = 0
+    """Set once the model in use has refused a request as too large."""
+    overflows: int = 0
+    to_compact: list[str] = Field(default_factory=list)
+    compaction_budget: int = 0
+    children: dict[str, Child] = Field(default_factory=dict)
     model: int = 0
     """Which model of the list is in use. A turn that falls back stays there."""
     failures: int = 0
@@ -153,6 +243,10 @@ class Position(Editable):
     usage: Usage = Usage()
     tool_calls: int = 0
     has_cut_output: bool = False
+    taint: Taint = "public"
+    """The highest level that the model has been shown."""
+    region_taints: dict[str, Taint] = Field(default_factory=dict)
+    """The highest level that each region has ever held."""
 
 
 class Head(Editable):
@@ -163,6 +257,11 @@ class Head(Editable):
     events: int = 0
     steps: int = 0
     tickets: int = 0
+    spent: Usage = Usage()
+    model_calls: int = 0
+    extra_tokens: int = 0
+    extra_cost_usd: float = 0
+    allowed_tools: list[str] = Field(default_factory=list)
     turn: Turn | None = None
     ending: Ending | None = None
     paused: bool = False
@@ -191,13 +290,19 @@ class State:
     def calls(self) -> dict[str, Call]:
         return self.head.turn.calls if self.head.turn else {}
 
+    @property
+    def children(self) -> dict[str, Child]:
+        return self.head.turn.children if self.head.turn else {}
+
     def last_reply(self) -> int:
         """Where the newest reply is. Open calls are always that reply's."""
         entries = self.conversation
         return next(at for at in reversed(range(len(entries))) if entries[at].message.role == "assistant")
 
     def tool_call(self, call: str) -> ToolCall:
-        return next(part for part in self.conversation[self.last_reply()].message.calls if part.id == call)
+        part = next(part for part in self.conversation[self.last_reply()].message.calls if part.id == call)
+        changed = call in self.calls and self.calls[call].arguments
+        return part.model_copy(update={"arguments": changed}) if changed else part
 
     def holds(self, ticket: str, token: str) -> bool:
         step = self.steps.get(ticket)

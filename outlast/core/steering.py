@@ -1,29 +1,50 @@
 """Applying commands. Each is applied once, by its id, or recorded as failed."""
 
-from outlast.core.calls import Outcome, refuse, settle
+from collections.abc import Sequence
+
+from outlast.core import budgets, children
+from outlast.core.calls import Outcome, answer, refuse, settle
 from outlast.core.change import Change
 from outlast.core.commands import Command, Malformed
 from outlast.core.content import Message, Text
+from outlast.core.events import Pending, Said
+from outlast.core.spec import CONVERSATION
 from outlast.core.state import Ending, EndStatus, Entry, Queued, Stop
 from outlast.core.summary import Summary, summarise
 from outlast.core.turns import advance, drop_planned
 
-_ANSWERS = {"approve": "approval", "deny": "approval", "resolve": "uncertain", "extend": "limit"}
-_AWAITS = {"approval": "waits for approval", "uncertain": "is uncertain"}
+_ANSWERS = {
+    "approve": ("approval", "review"),
+    "deny": ("approval", "review"),
+    "resolve": ("uncertain",),
+    "extend": ("limit",),
+    "send": ("question", "review"),
+}
+_DECISIONS = {"approve": "approved", "deny": "denied", "extend": "extended", "send": "answered"}
+
+
+def answered_by(command: Command, pending: Sequence[Pending]) -> Pending | None:
+    """What the command answers. A message or an extension that names nothing answers the first that it fits."""
+    fitting = [each for each in pending if each.kind in _ANSWERS.get(command.type, ())]
+    if command.attachments:  # Only the conversation can hold them.
+        fitting = [each for each in fitting if "/" not in each.call]
+    return next((each for each in fitting if command.call in ("", each.call)), None)
 
 
 def objection(command: Command, summary: Summary) -> str | None:
     """Why the command does not fit the run as it stands. The client asks first, and the run again."""
     if command.type in ("interrupt", "pause", "cancel") and summary.is_terminal:
         return f"the run has ended ({summary.state})"
-    if (kind := _ANSWERS.get(command.type)) is None:
+    if command.history and summary.turn:
+        return "a history can only begin a run"
+    if command.type not in _ANSWERS or command.type == "send":
         return None
-    waiting = [pending for pending in summary.pending if pending.kind == kind]
-    if kind == "limit":
-        return None if waiting else "the run is not at a limit"
-    if (meant := next((pending for pending in waiting if pending.call == command.call), None)) is None:
-        others = f" (open: {', '.join(pending.call for pending in waiting)})" if waiting else ""
-        return f"no call {command.call} {_AWAITS[kind]}{others}"
+    if (meant := answered_by(command, summary.pending)) is None:
+        if command.type == "extend":
+            return "the run is not at a limit"
+        others = ", ".join(each.call for each in summary.pending if each.kind in _ANSWERS[command.type])
+        waits = "is uncertain" if command.type == "resolve" else "waits for approval"
+        return f"no call {command.call} {waits}" + (f" (open: {others})" if others else "")
     if command.step and command.step != meant.step:
         return f"{command.call} was dispatched again since {command.step}"
     return None
@@ -42,7 +63,10 @@ def apply_command(change: Change, command: Command | Malformed) -> None:
     elif problem := objection(command, summarise(change.state)):
         _fail(change, command.id, command.type, problem)
     else:
-        _obey(change, command)
+        if pending := answered_by(command, summarise(change.state).pending):
+            _answer(change, pending, command)
+        else:
+            _obey(change, command)
         advance(change)
 
 
@@ -51,40 +75,74 @@ def _fail(change: Change, command_id: str, command_type: str, reason: str) -> No
 
 
 def _obey(change: Change, command: Command) -> None:
-    head = change.head
-    logged = {"by": command.by, "detail": command.why, "command": command.id}
     match command.type:
         case "send":
-            parts = ((Text(text=command.text),) if command.text.strip() else ()) + command.attachments
-            entry = Entry(message=Message(role="user", parts=parts), has_blobs=bool(command.attachments))
-            head.queue[command.id] = Queued(
-                entry=entry, by=command.by, why=command.why, traceparent=command.traceparent
-            )
+            _queue(change, command)
         case "interrupt" | "cancel":
             _stop(change, command)
-        case "pause" if not head.paused:
-            head.paused = True
-            change.emit("input.requested", kind="pause", **logged)
+        case "pause" if not change.head.paused:
+            change.head.paused = True
+            change.emit("input.requested", kind="pause", by=command.by, detail=command.why, command=command.id)
         case "resume":
             _unpause(change, command)
-        case "approve" | "deny":
-            call = change.turn.calls[command.call]
-            decision = "approved" if command.type == "approve" else "denied"
-            change.emit(
-                "input.resolved", kind="approval", call=command.call, tool=call.tool, decision=decision, **logged
-            )
-            call.state, call.preview = "ready", ""
-            if command.type == "deny":
-                text = f"A person denied this call{': ' + command.why if command.why else '.'}"
-                refuse(change, command.call, "denied", "denied", text, command.by)
-        case "resolve":
-            assert command.outcome is not None
-            settle(change, command.call, command.outcome, _said_outcome(command), **logged)
-        case "extend":
-            turn = change.turn
-            turn.extra_steps += command.steps or turn.limits.max_steps
-            turn.at_limit = False
-            change.emit("input.resolved", kind="limit", call="max_steps", decision="extended", **logged)
+
+
+def _queue(change: Change, command: Command) -> None:
+    for message in command.history:
+        change.add(Entry(message=message), taint=change.spec.region(CONVERSATION).taint)
+    parts = ((Text(text=command.text),) if command.text.strip() else ()) + command.attachments
+    entry = Entry(message=Message(role="user", parts=parts), role="request")
+    change.head.queue[command.id] = Queued(entry=entry, by=command.by, why=command.why, traceparent=command.traceparent)
+
+
+def _answer(change: Change, pending: Pending, command: Command) -> None:
+    turn, logged = change.turn, {"by": command.by, "detail": command.why, "command": command.id}
+    is_childs = "/" in pending.call
+    if command.type == "resolve" and command.outcome and not is_childs:
+        settle(change, pending.call, command.outcome, _said_outcome(command), **logged)
+        return
+    # A message that is queued enters the log when the model is shown it.
+    is_delivered = command.type == "send" and (is_childs or pending.kind == "question")
+    said = (Said(command=command.id, text=command.text, by=command.by),) if is_delivered else ()
+    decision = _DECISIONS.get(command.type, command.outcome)
+    change.emit(
+        "input.resolved",
+        kind=pending.kind,
+        call=pending.call,
+        tool=pending.tool,
+        decision=decision,
+        messages=said,
+        **logged,
+    )
+    if is_childs:
+        children.forward(change, pending, command)
+    elif pending.kind == "limit":
+        budgets.extend(change, command)
+    elif pending.kind == "review":
+        _review(change, command)
+    elif pending.kind == "question":
+        change.raise_taint(CONVERSATION, change.spec.region(CONVERSATION).taint)
+        answer(change, pending.call, command.text, by=command.by, attachments=command.attachments)
+    elif command.type == "deny":
+        refuse(
+            change, pending.call, "denied", "denied", f"A person denied this call. {command.why}".strip(), command.by
+        )
+    else:
+        turn.calls[pending.call].state, turn.calls[pending.call].preview = "ready", ""
+        if command.always and pending.tool and pending.tool not in change.head.allowed_tools:
+            change.head.allowed_tools.append(pending.tool)
+
+
+def _review(change: Change, command: Command) -> None:
+    visit = change.turn.visit
+    assert visit.leaving is not None
+    if command.type == "approve":
+        visit.leaving.review, visit.leaving.is_approved = "", True
+        return
+    visit.leaving, visit.may_end, visit.iterations = None, False, 0
+    change.head.notes.append(f"[A person has reviewed this and wants it revised.] {command.why}".strip())
+    if command.type == "send":
+        _queue(change, command)
 
 
 def _said_outcome(command: Command) -> Outcome | None:

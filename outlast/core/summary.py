@@ -1,14 +1,16 @@
 """A run at a glance: its state and what it waits for. Every checkpoint stores one, so looking folds nothing."""
 
+import json
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
 from outlast.core.base import Value
 from outlast.core.content import Usage
+from outlast.core.events import Pending as Pending
 from outlast.core.events import shown_arguments, timestamp
+from outlast.core.settings import Taint
 from outlast.core.state import State
 from outlast.core.text import clip
-from outlast.core.turns import limit_reached
 
 T = TypeVar("T")
 RunState = Literal[
@@ -36,26 +38,11 @@ _ENDED: dict[str, RunState] = {
 _WAITING: dict[str, RunState] = {
     "uncertain": "waiting_resolution",
     "approval": "waiting_approval",
+    "question": "waiting_input",
+    "review": "waiting_input",
     "limit": "waiting_input",
 }
 _BRIEF_CHARS = 400
-
-
-class Pending(Value):
-    """Something that a person has to decide. The fields from `step` on describe an uncertain dispatch."""
-
-    call: str
-    kind: Literal["approval", "uncertain", "question", "review", "limit"]
-    tool: str | None = None
-    arguments: dict[str, Any] | str | None = None
-    preview: str | None = None
-    detail: str | None = None
-    step: str | None = None
-    reason: str | None = None
-    dispatched_at: str | None = None
-    worker: str | None = None
-    progress: str | None = None
-    output: str | None = None
 
 
 class Summary(Value):
@@ -65,6 +52,7 @@ class Summary(Value):
     turn: int = 0
     events: int = 0
     usage: Usage = Usage()
+    taint: Taint = "public"
     pending: tuple[Pending, ...] = ()
     result: str | None = None
     error: str | None = None
@@ -76,6 +64,10 @@ class Summary(Value):
     @property
     def is_terminal(self) -> bool:
         return self.state in TERMINAL
+
+    @property
+    def moves_by_itself(self) -> bool:
+        return self.state in ACTIVE or (self.state == "waiting_children" and not self.pending)
 
 
 def summarise(state: State, *, brief: bool = True) -> Summary:
@@ -90,10 +82,11 @@ def summarise(state: State, *, brief: bool = True) -> Summary:
         turn=head.turns,
         events=head.events,
         usage=head.position.usage,
+        taint=head.position.taint,
         pending=pending,
         result=clip(result, _BRIEF_CHARS) if result and brief else result,
         error=ending.error if ending and ending.status == "failed" else None,
-        streaming=next((step.attempt.step for step in state.steps.values() if step.attempt and not step.call), None),
+        streaming=next((s.attempt.step for s in state.steps.values() if s.attempt and s.kind == "model_call"), None),
         is_brief=brief and (is_long or bool(pending)),
     )
 
@@ -102,6 +95,8 @@ def _run_state(state: State, pending: tuple[Pending, ...]) -> RunState:
     head = state.head
     if state.steps:
         return "running"
+    if state.children:
+        return "waiting_children"
     if head.paused:
         return "paused"
     if head.turn is None:
@@ -113,14 +108,21 @@ def _run_state(state: State, pending: tuple[Pending, ...]) -> RunState:
 def _pending(state: State, brief: bool) -> tuple[Pending, ...]:
     if (turn := state.head.turn) is None:
         return ()
-    if turn.at_limit:
-        return (Pending(call="max_steps", kind="limit", detail=limit_reached(turn)),)
-    found = []
+    found = [turn.at_limit] if turn.at_limit else []
+    if (leaving := turn.visit.leaving) and leaving.review:
+        detail = f"The stage {state.head.position.stage} is done, and {leaving.edge.to} is next."
+        found.append(
+            Pending(call=leaving.review, kind="review", detail=detail, preview=None if brief else leaving.result)
+        )
+    for child in turn.children.values():
+        found += [_briefly(each) if brief else each for each in child.pending]
     for call_id, call in turn.calls.items():
-        if call.state not in ("asking", "uncertain"):
+        if call.state not in ("asking", "uncertain", "question"):
             continue
         arguments = shown_arguments(state.tool_call(call_id).arguments, _BRIEF_CHARS if brief else None)
-        fields: dict[str, Any] = {"kind": "approval", "preview": not brief and call.preview}
+        fields: dict[str, Any] = {"kind": "approval", "preview": not brief and call.preview, "detail": call.why_asked}
+        if call.state == "question":
+            fields = {"kind": "question", "detail": clip(call.preview, _BRIEF_CHARS) if brief else call.preview}
         if call.state == "uncertain" and (why := call.doubt):
             fields = {
                 "kind": "uncertain",
@@ -135,6 +137,11 @@ def _pending(state: State, brief: bool) -> tuple[Pending, ...]:
         given = {name: value for name, value in fields.items() if value}
         found.append(Pending(call=call_id, tool=call.tool, arguments=arguments, **given))
     return tuple(found)
+
+
+def _briefly(pending: Pending) -> Pending:
+    arguments = pending.arguments and shown_arguments(json.dumps(pending.arguments), _BRIEF_CHARS)
+    return pending.model_copy(update={"arguments": arguments, "preview": None, "output": None})
 
 
 def triage(runs: Iterable[T], key: Callable[[T], tuple[str, int]]) -> list[T]:

@@ -1,48 +1,55 @@
 """The turn loop. Every change ends with `advance`, which decides what the run does next."""
 
+from outlast.core import budgets, children, regions, stages
 from outlast.core.calls import close_call
 from outlast.core.change import Change
 from outlast.core.content import attachments_of
 from outlast.core.events import Said
-from outlast.core.state import Ending, Queued, Step, StepKind, Stop, Turn
+from outlast.core.spec import CONVERSATION
+from outlast.core.state import Ending, Queued, Stop, Turn
 
 
 def advance(change: Change) -> None:
-    head = change.head
-    if head.turn and head.turn.stop and _has_wound_down(change, head.turn.stop):
-        stop = head.turn.stop
-        end_turn(change, Ending(status=stop.status, error=stop.detail), stop.reason, stop.by)
+    while _move(change):
+        pass
+
+
+def _move(change: Change) -> bool:
+    """Make one move, and say whether another may follow at once."""
+    head, turn = change.head, change.head.turn
+    if turn is None:
+        return bool(head.queue) and not head.paused and _begin_turn(change)
+    if turn.stop and _has_wound_down(change, turn.stop):
+        return end_turn(change, Ending(status=turn.stop.status, error=turn.stop.detail), turn.stop.reason, turn.stop.by)
     if head.paused:
         drop_planned(change)
-        return
-    if head.turn is None and head.queue:
-        _begin_turn(change)
-    if (turn := head.turn) is None:
-        return
-
-    in_hand = {step.call for step in turn.steps.values()}
-    for call_id, call in turn.calls.items():
-        if call_id not in in_hand and call.state == "ready":
-            _plan(change, "tool_call", call_id, call.not_before_ms)
-        elif call_id not in in_hand and call.state == "checking":
-            _plan(change, "recovery", call_id)
-    if turn.steps or turn.calls:
-        return
-
-    if turn.model_calls < turn.limits.max_steps + turn.extra_steps:
-        _plan(change, "model_call", not_before_ms=turn.not_before_ms)
-    elif not turn.at_limit:
-        turn.at_limit = True
-        change.emit("input.requested", kind="limit", call="max_steps", detail=limit_reached(turn))
+    else:
+        _plan_calls(change)
+    if turn.stop or turn.steps or turn.calls:
+        return False
+    if leaving := turn.visit.leaving:
+        went = stages.leave(change, leaving)
+        return end_turn(change, went, leaving.reason if went.error else "") if isinstance(went, Ending) else went
+    if head.paused:
+        return False
+    if turn.visit.fan:
+        return children.fan_out(change, turn.visit.fan)
+    if stages.is_out_of_iterations(change):
+        return True
+    if not budgets.is_at_limit(change):
+        change.plan("model_call", not_before_ms=turn.not_before_ms)
+    return False
 
 
-def limit_reached(turn: Turn) -> str:
-    return f"The turn has made {turn.model_calls:,} model calls, which is its `max_steps`."
-
-
-def _plan(change: Change, kind: StepKind, call: str = "", not_before_ms: int = 0) -> None:
-    change.head.tickets += 1
-    change.turn.steps[str(change.head.tickets)] = Step(kind=kind, call=call, not_before_ms=not_before_ms)
+def _plan_calls(change: Change) -> None:
+    in_hand = {step.call for step in change.turn.steps.values()}
+    for call_id, call in [each for each in change.turn.calls.items() if each[0] not in in_hand]:
+        if call.state == "checking":
+            change.plan("recovery", call_id)
+        elif call.state == "ready" and (tool := change.spec.tool(call.tool)) and tool.is_agent:
+            children.start_agent_call(change, call_id)
+        elif call.state == "ready":
+            change.plan("tool_call", call_id, call.not_before_ms)
 
 
 def drop_planned(change: Change) -> None:
@@ -51,20 +58,26 @@ def drop_planned(change: Change) -> None:
         turn.steps = {ticket: step for ticket, step in turn.steps.items() if step.attempt}
 
 
-def _begin_turn(change: Change) -> None:
-    head, spec = change.head, change.spec
+def _begin_turn(change: Change) -> bool:
+    head, spec, parent = change.head, change.current, change.record.parent
     first: Queued = next(iter(head.queue.values()))
+    was_cut_short = (
+        head.ending and head.ending.status in ("interrupted", "failed") and head.position.stage in spec.stages
+    )
     head.turns += 1
     head.ending = None
     head.turn = change.turns[head.turns] = Turn(
         spec=spec.digest,
         started_ms=change.now_ms,
-        models=len(spec.models),
         limits=spec.limits,
         recovery=spec.recovery,
         traceparent=first.traceparent,
     )
+    change.raise_taint(CONVERSATION, parent.taint if parent else "public")
+    regions.seed(change)
     change.emit("turn.started", messages=take_messages(change))
+    stages.enter(change, head.position.stage if was_cut_short else spec.entry, "turn")
+    return True
 
 
 def take_messages(change: Change) -> tuple[Said, ...]:
@@ -74,7 +87,7 @@ def take_messages(change: Change) -> tuple[Said, ...]:
         change.say("user", note)
     said = []
     for command, queued in head.queue.items():
-        change.add(queued.entry)
+        change.add(queued.entry, taint=change.spec.region(CONVERSATION).taint)
         message = queued.entry.message
         attachments = attachments_of(message.parts)
         said.append(Said(command=command, text=message.text, by=queued.by, why=queued.why, attachments=attachments))
@@ -85,21 +98,25 @@ def take_messages(change: Change) -> tuple[Said, ...]:
 def _has_wound_down(change: Change, stop: Stop) -> bool:
     """Close what a stopping turn no longer needs, and say whether nothing is left open."""
     turn = change.turn
-    running = {step.call for step in turn.steps.values() if step.attempt}
+    if stop.at_once:
+        children.stop_children(change, stop)
+    running = {step.call for step in turn.steps.values() if step.attempt} | turn.children.keys()
     for call_id, call in list(turn.calls.items()):
-        if call_id not in running and (stop.at_once or call.state in ("asking", "ready")):
+        if call_id not in running and (stop.at_once or call.state in ("asking", "ready", "question")):
             close_call(change, call_id, stop)
     turn.steps = {ticket: step for ticket, step in turn.steps.items() if step.attempt or step.call in turn.calls}
-    return not turn.steps and not turn.calls
+    return not (turn.steps or turn.calls or turn.children)
 
 
-def end_turn(change: Change, ending: Ending, reason: str = "", by: str = "") -> None:
-    turn = change.turn
-    assert not turn.steps and not turn.calls, "steps end before their turn"
+def end_turn(change: Change, ending: Ending, reason: str = "", by: str = "") -> bool:
+    head, turn = change.head, change.turn
+    assert not (turn.steps or turn.calls or turn.children), "steps and children end before their turn"
     if turn.at_limit:
-        change.emit("input.resolved", kind="limit", call="max_steps", decision="withdrawn", by=by)
-    if change.head.paused and not change.head.queue:  # With a message queued, the pause holds the next turn back.
-        change.head.paused = False
+        change.emit("input.resolved", kind="limit", call=turn.at_limit.call, decision="withdrawn", by=by)
+    if turn.visit.leaving and turn.visit.leaving.review:
+        change.emit("input.resolved", kind="review", call=turn.visit.leaving.review, decision="withdrawn", by=by)
+    if head.paused and not head.queue:  # With a message queued, the pause holds the next turn back.
+        head.paused = False
         change.emit("input.resolved", kind="pause", decision="withdrawn", by=by)
     change.emit(
         "turn.ended",
@@ -111,4 +128,6 @@ def end_turn(change: Change, ending: Ending, reason: str = "", by: str = "") -> 
         usage=turn.usage,
         duration_ms=max(change.now_ms - turn.started_ms, 0),
     )
-    change.head.turn, change.head.ending = None, ending
+    change.state.regions.pop(children.ITEMS, None)
+    head.turn, head.ending = None, ending
+    return True

@@ -14,7 +14,7 @@ from typing import Annotated, cast
 from pydantic import BeforeValidator, Field
 
 from outlast.core.base import MAX_OUTPUT_BYTES
-from outlast.core.spec import parse_duration
+from outlast.core.settings import parse_duration
 from outlast.tools import guard, processes
 from outlast.tools.context import ToolContext, ToolError
 

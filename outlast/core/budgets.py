@@ -1,0 +1,84 @@
+"""Budgets. They are checked before each model call and each new child, and a run at one waits to be extended."""
+
+from outlast.core.change import Change
+from outlast.core.commands import Command
+from outlast.core.content import Usage
+from outlast.core.events import Pending
+from outlast.core.progress import duration
+
+
+def spend(change: Change, usage: Usage) -> None:
+    head, turn = change.head, change.turn
+    turn.usage, head.position.usage, head.spent = turn.usage + usage, head.position.usage + usage, head.spent + usage
+
+
+def count_calls(change: Change, count: int) -> None:
+    change.turn.model_calls += count
+    change.head.model_calls += count
+
+
+def count_time(change: Change, started_ms: int) -> None:
+    """Steps that overlap count once."""
+    turn = change.turn
+    if turn.limits.max_duration:
+        turn.worked_ms += max(change.now_ms - max(started_ms, turn.worked_until_ms), 0)
+        turn.worked_until_ms = change.now_ms
+
+
+def _granted(change: Change) -> tuple[int | None, float | None]:
+    """The tokens and dollars that the run began with: its agent's, or what its parent had left if that is less."""
+    limits, parent = change.turn.limits, change.record.parent
+    tokens = [each for each in (limits.max_tokens, parent and parent.tokens_left) if each]
+    dollars = [each for each in (limits.max_cost_usd, parent and parent.cost_left_usd) if each]
+    return min(tokens, default=None), min(dollars, default=None)
+
+
+def left(change: Change) -> tuple[int | None, float | None]:
+    head, (tokens, dollars) = change.head, _granted(change)
+    return (
+        None if tokens is None else tokens + head.extra_tokens - head.spent.input_tokens - head.spent.output_tokens,
+        None if dollars is None else dollars + head.extra_cost_usd - head.spent.cost_usd,
+    )
+
+
+def _reached(change: Change) -> tuple[str, str] | None:
+    turn, spent, (tokens, dollars) = change.turn, change.head.spent, left(change)
+    if turn.model_calls >= turn.limits.max_steps + turn.extra_steps:
+        return "max_steps", f"The turn has made {turn.model_calls:,} model calls"
+    if tokens is not None and tokens <= 0:
+        return "max_tokens", f"The run has used {spent.input_tokens + spent.output_tokens:,} tokens"
+    if dollars is not None and dollars <= 0:
+        return "max_cost_usd", f"The run has cost ${spent.cost_usd:,.4f}"
+    if turn.limits.max_duration and turn.worked_ms >= turn.limits.max_duration * 1000 + turn.extra_ms:
+        return "max_duration", f"The turn has worked for {duration(turn.worked_ms)}"
+    return None
+
+
+def is_at_limit(change: Change) -> bool:
+    turn = change.turn
+    if turn.at_limit is None and (reached := _reached(change)):
+        name, what = reached
+        turn.at_limit = Pending(call=name, kind="limit", detail=f"{what}, and has reached its `{name}`.")
+        change.emit("input.requested", kind="limit", call=name, detail=turn.at_limit.detail)
+    return turn.at_limit is not None
+
+
+def extend(change: Change, command: Command) -> None:
+    """Give what the command names. The limit that the run waits at gets, by default, as much again from now."""
+    head, turn = change.head, change.turn
+    assert turn.at_limit is not None
+    name, (tokens, dollars), (tokens_left, dollars_left) = turn.at_limit.call, _granted(change), left(change)
+    turn.extra_steps += command.steps or 0
+    head.extra_tokens += command.tokens or 0
+    head.extra_cost_usd += command.cost_usd or 0
+    turn.extra_ms += int((command.duration or 0) * 1000)
+    if not (command.steps or command.tokens or command.cost_usd or command.duration):
+        if name == "max_steps":
+            turn.extra_steps = turn.model_calls
+        elif name == "max_tokens":
+            head.extra_tokens += (tokens or 0) - (tokens_left or 0)
+        elif name == "max_cost_usd":
+            head.extra_cost_usd += (dollars or 0) - (dollars_left or 0)
+        else:
+            turn.extra_ms = turn.worked_ms
+    turn.at_limit = None

@@ -1,0 +1,212 @@
+"""Sub-agents. A child is a run of its own, and one open step of its parent until its turn has ended.
+
+The parent's checkpoint names a child before the child exists, and everything about the child follows from that
+checkpoint. Creating it again is therefore harmless, and no child is started twice.
+"""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+from outlast.core import budgets, stages
+from outlast.core.calls import Outcome, give_result, refuse
+from outlast.core.change import Change, text_entry
+from outlast.core.commands import Command
+from outlast.core.content import Usage, text_of
+from outlast.core.events import Pending, shown_arguments
+from outlast.core.regions import put
+from outlast.core.settings import Taint, highest
+from outlast.core.spec import CONVERSATION, FanOut
+from outlast.core.state import Child, Fan, Parent, State, Stop
+from outlast.core.text import clip, parse_arguments
+
+ITEMS = "fan-out items"
+"""The region that holds a fan-out's items. No user's region can have this name."""
+MAX_ITEMS = 10_000
+
+
+@dataclass(frozen=True)
+class News:
+    """A child as the store shows it. It has an outcome once it has ended."""
+
+    version: int
+    pending: tuple[Pending, ...] = ()
+    outcome: Outcome | None = None
+    status: str = ""
+    spent: Usage = Usage()
+    model_calls: int = 0
+
+
+def start_agent_call(change: Change, call_id: str) -> None:
+    turn = change.turn
+    if _depth_left(change) <= 0:
+        refuse(change, call_id, "failed", "max_depth", "Sub-agents are nested as deep as `max_depth` allows.")
+    elif len(turn.children) < turn.limits.max_children and not budgets.is_at_limit(change):
+        turn.calls[call_id].state = "child"
+        _start(change, call_id, turn.calls[call_id].tool, change.state.tool_call(call_id).arguments, "public")
+
+
+def _depth_left(change: Change) -> int:
+    parent, own = change.record.parent, change.turn.limits.max_depth
+    return min(own, parent.depth_left) if parent else own
+
+
+def _start(
+    change: Change, child_id: str, agent: str, arguments: str | dict[str, Any], taint: Taint, item: int = 0
+) -> None:
+    record, (tokens, dollars) = change.record, budgets.left(change)
+    uid = hashlib.sha256(f"{record.uid}/{child_id}".encode()).hexdigest()[:16]
+    parent = Parent(
+        run=record.run,
+        turn=change.head.turns,
+        agents=(*(record.parent.agents if record.parent else ()), record.agent),
+        depth_left=_depth_left(change) - 1,
+        taint=highest(change.head.position.taint, taint),
+        tokens_left=tokens,
+        cost_left_usd=dollars,
+    )
+    # The rest of its record is the parent's, and is added when it is created.
+    own = {"run": f"{record.run[:160]}.{child_id}-{uid[:6]}", "uid": uid, "agent": agent, "parent": parent}
+    child = Child(
+        record=type(record)(**own, task_queue="", created_at_ms=change.now_ms),
+        step=change.next_step_id(),
+        started_ms=change.now_ms,
+        item=item,
+    )
+    change.turn.children[child_id] = child
+    shown = shown_arguments(arguments) if isinstance(arguments, str) else arguments
+    change.emit("step.started", **_named(child_id, child), effect="write", arguments=shown)
+
+
+def _named(child_id: str, child: Child) -> dict[str, Any]:
+    return {
+        "step": child.step,
+        "kind": "tool_call",
+        "call": child_id,
+        "tool": child.record.agent,
+        "child": child.record.run,
+    }
+
+
+def task_of(state: State, child_id: str, fan_out: FanOut | None) -> str:
+    if child_id in state.calls or fan_out is None:
+        return str(parse_arguments(state.tool_call(child_id).arguments)["task"])
+    item = state.regions[ITEMS][state.children[child_id].item].message.text
+    return fan_out.prompt.replace("{item}", item) if "{item}" in fan_out.prompt else f"{fan_out.prompt}\n\n{item}"
+
+
+def set_items(change: Change, items: list[str], taint: Taint = "public") -> None:
+    fan = change.turn.visit.fan
+    assert fan is not None
+    if len(items) > MAX_ITEMS:
+        fan.error, items = f"There are {len(items):,} items, and a fan-out may have {MAX_ITEMS:,}.", []
+    elif items and _depth_left(change) <= 0:
+        fan.error, items = "Sub-agents are nested as deep as `max_depth` allows.", []
+    fan.total, change.state.regions[ITEMS] = len(items), tuple(map(text_entry, items))
+    change.raise_taint(ITEMS, taint)
+
+
+def fan_out(change: Change, fan: Fan) -> bool:
+    """Keep as many children at work as may be. True once the stage can go on."""
+    turn, spec, position = change.turn, change.stage.fan_out, change.head.position
+    assert spec is not None
+    if fan.total is None and spec.glob:
+        change.plan("gate")
+        return False
+    if fan.total is None:
+        held = [entry.message.text for entry in change.state.regions.get(spec.region, ())]
+        set_items(change, list(spec.items) or held, position.region_taints.get(spec.region, "public"))
+    items, at_once = change.state.regions[ITEMS], spec.concurrency or turn.limits.max_children
+    while (
+        fan.started < len(items) and len(turn.children) < at_once and not fan.error and not budgets.is_at_limit(change)
+    ):
+        shown, taint = {"item": clip(items[fan.started].message.text, 400)}, position.region_taints.get(ITEMS, "public")
+        _start(change, f"f{change.state.version}-{change.head.steps + 1}", spec.agent, shown, taint, fan.started)
+        fan.started += 1
+    if turn.children or turn.at_limit:
+        return False
+    turn.visit.fan = None
+    del change.state.regions[ITEMS]
+    if fan.error:
+        stages.fail(change, "fan_out", fan.error)
+    else:
+        where = "above" if spec.into == CONVERSATION else f"in the region {spec.into}"
+        change.head.notes.append(
+            f"[{spec.agent} has worked on {len(items)} items; {fan.failed} failed. The results are {where}.]"
+        )
+    return True
+
+
+def take_news(change: Change, child_id: str, news: News) -> None:
+    child = change.state.children.get(child_id)
+    if child is None or news.version < child.version:
+        return
+    answered = {f"{child_id}/{command.call}" for command in child.outbox}
+    pending = [each.model_copy(update={"call": f"{child_id}/{each.call}"}) for each in news.pending]
+    pending = [each for each in pending if each.call not in answered and not child.is_stopping]
+    if pending != child.pending:
+        _show_pending(change, child, pending)
+        child.version = news.version
+    if news.outcome:
+        _end(change, child_id, news, news.outcome)
+
+
+def _show_pending(change: Change, child: Child, pending: list[Pending]) -> None:
+    for gone in (each for each in child.pending if each not in pending):
+        change.emit("input.resolved", kind=gone.kind, call=gone.call, tool=gone.tool, decision="withdrawn")
+    for new in (each for each in pending if each not in child.pending):
+        shown = new.model_dump(include={"kind", "call", "tool", "arguments", "preview", "detail", "reason"})
+        change.emit("input.requested", **shown, child=child.record.run)
+    child.pending = pending
+
+
+def _end(change: Change, child_id: str, news: News, outcome: Outcome) -> None:
+    turn = change.turn
+    child = turn.children.pop(child_id)
+    budgets.spend(change, news.spent)
+    budgets.count_calls(change, news.model_calls)
+    budgets.count_time(change, child.started_ms)
+    status = {"completed": "completed", "failed": "failed"}.get(news.status, "interrupted")
+    ended = {"status": status, "reason": "" if status == "completed" else f"child_{news.status}"}
+    duration_ms = max(change.now_ms - child.started_ms, 0)
+    change.emit("step.ended", **_named(child_id, child), **ended, duration_ms=duration_ms, **outcome.shown())
+    fan, spec = turn.visit.fan, change.stage.fan_out
+    if child_id in turn.calls:
+        give_result(change, child_id, outcome)
+    elif fan and spec:
+        item, text = clip(change.state.regions[ITEMS][child.item].message.text, 200), text_of(outcome.content)
+        change.head.position.has_cut_output |= outcome.is_cut
+        fan.failed += outcome.is_error
+        if spec.into == CONVERSATION:
+            change.add(text_entry(f"[The result for {item}:]\n{text}"), taint=outcome.taint)
+        else:
+            is_taken = any(entry.key == item for entry in change.state.regions.get(spec.into, ()))
+            put(
+                change,
+                spec.into,
+                text,
+                key=f"{item} ({child.item + 1})" if is_taken else item,
+                taint=outcome.taint,
+                force=True,
+            )
+        if outcome.is_error and spec.on_failure == "fail" and not fan.error:
+            fan.error = f"{spec.agent} failed on {item}: {clip(text, 1000)}"
+            stop_children(change, Stop(status="cancelled", reason="fan_out", detail="Another item failed."))
+
+
+def stop_children(change: Change, stop: Stop) -> None:
+    for child in (each for each in change.turn.children.values() if not each.is_stopping):
+        child.is_stopping = True
+        _show_pending(change, child, [])
+        type: Any = "interrupt" if stop.status == "interrupted" else "cancel"
+        child.outbox.append(
+            Command(id="parent-stopped", type=type, by=stop.by, why=stop.detail, sent_ns=change.now_ms * 10**6)
+        )
+
+
+def forward(change: Change, pending: Pending, command: Command) -> None:
+    """Pass a person's answer on to the child that asked."""
+    child_id, _, call = pending.call.partition("/")
+    child = change.turn.children[child_id]
+    child.pending = [each for each in child.pending if each.call != pending.call]
+    child.outbox.append(command.model_copy(update={"call": call}))

@@ -1,0 +1,157 @@
+"""The tools that act on the run itself. They need no activity: the rules answer them with the reply."""
+
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from outlast.core.calls import answer, describe
+from outlast.core.change import Change
+from outlast.core.regions import lines_of, put, visible
+from outlast.core.settings import highest
+from outlast.core.spec import END, AgentSpec, ToolSpec
+from outlast.core.state import Leaving
+from outlast.core.text import parse_arguments
+
+_PAGE_CHARS = 20_000
+_TEXT = {"type": "string"}
+
+
+class _Refusal(Exception):
+    pass
+
+
+def tools_of(spec: AgentSpec, stage: str) -> list[ToolSpec]:
+    """All that the model is offered in a stage."""
+    patterns = spec.stage(stage).tools
+    tools = [*spec.tools, *([_ASK_USER] if spec.ask_user else [])]
+    tools = [tool for tool in tools if patterns is None or any(fnmatchcase(tool.name, each) for each in patterns)]
+    if hinted := [edge for edge in spec.stage(stage).next if edge.hint]:
+        choices = " ".join(f"{edge.to}: {edge.hint.rstrip('.')}." for edge in hinted)
+        tools.append(
+            _tool("next_stage", f"Leave this stage. {choices}", ["stage"], stage=_one_of([e.to for e in hinted]))
+        )
+    shown = {name: spec.regions[name] for name in visible(spec, stage)}
+    if readable := [name for name, region in shown.items() if region.kind != "pinned"]:
+        about = "Read a region whole, where it is shown cut. `offset` is in characters."
+        tools.append(_tool("read_region", about, ["region"], region=_one_of(readable), offset={"type": "integer"}))
+    if writable := [name for name, region in shown.items() if region.writable and region.kind != "checklist"]:
+        listed = " ".join(f"{name} ({shown[name].kind}): {shown[name].description or 'notes'}" for name in writable)
+        about = f"Add text to a region, which outlasts the conversation. A keyed one needs `key`; empty text deletes that key. {listed}"
+        tools.append(_tool("write_region", about, ["region", "text"], region=_one_of(writable), text=_TEXT, key=_TEXT))
+    if lists := [name for name, region in shown.items() if region.writable and region.kind == "checklist"]:
+        numbers = {"type": "array", "items": {"type": "integer"}}
+        fields = {
+            "region": _one_of(lists),
+            "add": {"type": "array", "items": _TEXT},
+            "done": numbers,
+            "undone": numbers,
+        }
+        tools.append(_tool("update_checklist", "Add items to a checklist, or mark some by number.", [], **fields))
+    return tools
+
+
+def _one_of(names: list[str]) -> dict[str, Any]:
+    return {"type": "string", "enum": names}
+
+
+def _tool(name: str, description: str, required: list[str], **properties: Any) -> ToolSpec:
+    parameters = {"type": "object", "properties": properties, "required": required}
+    return ToolSpec(name=name, description=description, parameters=parameters, effect="read")
+
+
+_ASK_USER = _tool("ask_user", "Ask the user a question, and wait for the answer.", ["question"], question=_TEXT)
+
+
+def use_own_tool(change: Change, call_id: str, tool: ToolSpec) -> None:
+    try:
+        given = parse_arguments(change.state.tool_call(call_id).arguments)
+        text = OWN_TOOLS[tool.name](change, call_id, **_checked(tool, given))
+    except (_Refusal, ValueError) as error:
+        answer(change, call_id, str(error), "failed", "invalid_call")
+    else:
+        if text is not None:
+            answer(change, call_id, text)
+
+
+def _checked(tool: ToolSpec, given: dict[str, Any]) -> dict[str, Any]:
+    known = tool.parameters["properties"]
+    arguments = {name: value for name, value in given.items() if name in known and value is not None}
+    if "region" in known and len(known["region"]["enum"]) == 1:
+        arguments.setdefault("region", known["region"]["enum"][0])
+    for name, schema in known.items():
+        is_needed = name in tool.parameters["required"] or name == "region"
+        if (is_needed or name in arguments) and not _fits(arguments.get(name), schema):
+            wanted = f"one of {', '.join(schema['enum'])}" if "enum" in schema else f"of type {schema['type']}"
+            raise _Refusal(f"`{name}` must be {wanted}.")
+    return arguments
+
+
+def _fits(value: Any, schema: dict[str, Any]) -> bool:
+    if schema["type"] == "array":
+        return isinstance(value, list) and all(_fits(each, schema["items"]) for each in value)
+    return type(value) is (int if schema["type"] == "integer" else str) and value in schema.get("enum", [value])
+
+
+def _ask_user(change: Change, call_id: str, question: str) -> None:
+    call = change.turn.calls[call_id]
+    call.state, call.preview = "question", question
+    change.emit("input.requested", kind="question", detail=question, **describe(change, call_id))
+
+
+def _next_stage(change: Change, call_id: str, stage: str) -> str:
+    visit = change.turn.visit
+    if stage == END:
+        visit.may_end = True
+        return "Now give your final reply, with no tool call."
+    edge = next(edge for edge in change.stage.next if edge.to == stage and edge.hint)
+    said = change.state.conversation[change.state.last_reply()].message.text
+    visit.leaving = Leaving(edge=edge, reason="chosen", result=said)
+    return f"Going to the stage {stage}."
+
+
+def _read_region(change: Change, call_id: str, region: str, offset: int = 0) -> str:
+    position = change.head.position
+    position.taint = highest(position.taint, position.region_taints.get(region, "public"))
+    text = "\n".join(lines_of(change.spec.regions[region], change.state.regions.get(region, ())))
+    end = max(offset, 0) + _PAGE_CHARS
+    return (text[max(offset, 0) : end] or "(empty)") + (f"\n[… more from offset={end}]" if end < len(text) else "")
+
+
+def _write_region(change: Change, call_id: str, region: str, text: str, key: str = "") -> str:
+    is_keyed = change.spec.regions[region].kind == "keyed"
+    if is_keyed and not key:
+        raise _Refusal(f"The region {region} is keyed, so give a `key`.")
+    if not text.strip():
+        if not is_keyed:
+            raise _Refusal("`text` is empty.")
+        change.state.regions[region] = tuple(each for each in change.state.regions.get(region, ()) if each.key != key)
+        return "Deleted."
+    if full := put(change, region, text, key=key, taint=change.head.position.taint):
+        raise _Refusal(full)
+    return "Written."
+
+
+def _update_checklist(change: Change, call_id: str, region: str, **edits: list[Any]) -> str:
+    regions, add = change.state.regions, edits.get("add", [])
+    before = regions.get(region, ())
+    marks = dict.fromkeys(edits.get("done", []), True) | dict.fromkeys(edits.get("undone", []), False)
+    if wrong := [number for number in marks if not 1 <= number <= len(before) + len(add)]:
+        raise _Refusal(f"The checklist has no item {wrong[0]}.")
+    for item in add:
+        if full := put(change, region, item, taint=change.head.position.taint):
+            regions[region] = before
+            raise _Refusal(full)
+    regions[region] = tuple(
+        entry.model_copy(update={"done": marks[number]}) if number in marks else entry
+        for number, entry in enumerate(regions.get(region, ()), 1)
+    )
+    return f"{sum(entry.done for entry in regions[region])} of {len(regions[region])} items are done."
+
+
+OWN_TOOLS: dict[str, Callable[..., str | None]] = {
+    "ask_user": _ask_user,
+    "next_stage": _next_stage,
+    "read_region": _read_region,
+    "write_region": _write_region,
+    "update_checklist": _update_checklist,
+}

@@ -1,0 +1,119 @@
+"""Stages: entering one, and the edges, gates and reviews on the way out."""
+
+import hashlib
+from collections.abc import Sequence
+
+from outlast.core.change import Change
+from outlast.core.content import ToolCall
+from outlast.core.regions import clear
+from outlast.core.spec import END, Edge, Gate
+from outlast.core.state import Ending, Fan, Leaving, Stop, Visit
+
+MAX_GATE_FAILURES = 10
+_MAX_NUDGES = 3
+_TO_END = Edge(to=END)
+
+
+def enter(change: Change, name: str, reason: str) -> None:
+    turn, stage = change.turn, change.spec.stage(name)
+    if stage.max_visits and turn.visits.get(name, 0) >= stage.max_visits:
+        detail = f"The stage {name} has been entered {stage.max_visits} times, which is its `max_visits`."
+        turn.stop = Stop(status="failed", reason="max_visits", detail=detail)
+        return
+    change.head.position.stage = name
+    turn.visit = Visit(fan=Fan() if stage.fan_out else None)
+    turn.model = turn.failures = turn.not_before_ms = turn.learned_window = turn.overflows = turn.unusable_replies = 0
+    if change.spec.stages:
+        turn.visits[name] = turn.visits.get(name, 0) + 1
+        change.emit("stage.entered", stage=name, reason=reason)
+
+
+def fail(change: Change, reason: str, detail: str, edge: Edge | None = None) -> None:
+    """The stage cannot go on: take `edge` or its error edge, or else fail the turn."""
+    turn, edge = change.turn, edge or change.stage.on_error
+    if turn.stop is None and edge:
+        turn.visit.leaving = Leaving(edge=edge, reason=reason, result=detail, is_approved=True)
+    elif turn.stop is None:
+        turn.stop = Stop(status="failed", reason=reason, detail=detail)
+
+
+def set_back(change: Change, reason: str, limit: int, note: str) -> None:
+    """Send the model back to work with `note`, a bounded number of times."""
+    visit = change.turn.visit
+    visit.leaving, visit.may_end = None, visit.may_end and reason == "invalid_output"
+    visit.setbacks[reason] = count = visit.setbacks.get(reason, 0) + 1
+    if count < limit:
+        change.head.notes.append(f"[{note}]")
+    else:
+        fail(change, reason, f"The stage {change.head.position.stage} gave up after {count} tries. {note}")
+
+
+def take_final_reply(change: Change, text: str, output: str, problem: str) -> None:
+    """The model has replied with no call. `output` is the reply as valid output, or else `problem` says why not."""
+    edges, visit = change.stage.next or (_TO_END,), change.turn.visit
+    edge = next((edge for edge in edges if (edge.to == END if visit.may_end else not edge.hint)), None)
+    if edge is None:
+        set_back(change, "no_choice", _MAX_NUDGES, "Call next_stage to say where to go from here.")
+    elif edge.to == END and problem:
+        set_back(change, "invalid_output", change.turn.limits.output_attempts, f"The reply is not valid: {problem}")
+    else:
+        visit.leaving = Leaving(edge=edge, reason="replied", result=output if edge.to == END and output else text)
+
+
+def is_stuck(change: Change, calls: Sequence[ToolCall]) -> bool:
+    """Whether the model has made these very calls too often in a row, in a stage that has an edge for that."""
+    visit, stage = change.turn.visit, change.stage
+    if stage.on_stuck is None:
+        return False
+    digest = hashlib.sha256(repr([(call.name, call.arguments) for call in calls]).encode()).hexdigest()[:12]
+    visit.last_calls, visit.repeats = digest, visit.repeats + 1 if digest == visit.last_calls else 1
+    return bool(calls) and visit.repeats >= stage.stuck_after
+
+
+def is_out_of_iterations(change: Change) -> bool:
+    stage = change.stage
+    if stage.max_iterations is None or change.turn.visit.iterations < stage.max_iterations:
+        return False
+    detail = f"The stage {change.head.position.stage} has had {stage.max_iterations} replies, its `max_iterations`."
+    fail(change, "max_iterations", detail, stage.on_max_iterations)
+    return True
+
+
+def leave(change: Change, leaving: Leaving) -> Ending | bool:
+    """Go along an edge as far as can be now: its gate, then the review, then over. False means that it waits."""
+    edge, turn = leaving.edge, change.turn
+    if problem := _unmet(change, edge.gate):
+        set_back(change, "gate", MAX_GATE_FAILURES, f"This stage is not done: {problem}")
+        return True
+    if edge.gate.command and not leaving.has_passed:
+        change.plan("gate")
+        return False
+    if change.stage.interactive and not leaving.is_approved:
+        if not leaving.review:
+            leaving.review = f"r{change.state.version}"
+            stage = change.head.position.stage
+            change.emit("input.requested", kind="review", call=leaving.review, stage=stage, preview=leaving.result)
+        return False
+    for name in edge.clear:
+        clear(change, name)
+    turn.to_compact += edge.compact
+    if edge.to == END:
+        is_answer = leaving.reason == "replied" or change.spec.output is None
+        return (
+            Ending(status="completed", result=leaving.result)
+            if is_answer
+            else Ending(status="failed", error=leaving.result)
+        )
+    why = "" if leaving.reason in ("replied", "chosen") else f"{leaving.result} "
+    change.head.notes.append(f"[{why}The stage {edge.to} begins.]")
+    enter(change, edge.to, leaving.reason)
+    return True
+
+
+def _unmet(change: Change, gate: Gate) -> str | None:
+    regions = change.state.regions
+    if gate.filled and not regions.get(gate.filled):
+        return f"the region {gate.filled} is still empty."
+    if gate.checklist and not ((items := regions.get(gate.checklist)) and all(item.done for item in items)):
+        return f"the checklist {gate.checklist} {'has open items' if items else 'is empty'}."
+    return None

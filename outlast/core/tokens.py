@@ -1,0 +1,83 @@
+"""Estimating tokens with no tokenizer, and cutting text and messages down to a number of them.
+
+A token is taken to be three bytes of UTF-8, which is too few for prose and about right for code. Where the estimate
+is too low all the same, the provider's refusal shrinks the window.
+"""
+
+import json
+from collections.abc import Sequence
+
+from outlast.core.content import File, Image, Message, Part, Reasoning, Text, ToolCall, ToolResult, attachments_of
+from outlast.core.spec import ToolSpec
+
+_BYTES_PER_TOKEN = 3
+_FRAME_TOKENS = 6
+_ATTACHMENT_TOKENS = 1600
+_GAP = "\n[… cut to fit the context …]\n"
+
+
+def text_tokens(text: str) -> int:
+    return -(-(len(text) if text.isascii() else len(text.encode())) // _BYTES_PER_TOKEN)
+
+
+def tool_tokens(tools: Sequence[ToolSpec]) -> int:
+    return sum(
+        _FRAME_TOKENS + text_tokens(each.name + each.description + json.dumps(each.parameters)) for each in tools
+    )
+
+
+def tokens_of(message: Message) -> int:
+    return sum(map(_part_tokens, message.parts))
+
+
+def _part_tokens(part: Part) -> int:
+    match part:
+        case Text() | Reasoning():
+            return _FRAME_TOKENS + text_tokens(part.text)
+        case ToolCall():
+            return _FRAME_TOKENS + text_tokens(part.name + part.arguments)
+        case ToolResult():
+            return max(sum(map(_part_tokens, part.content)), _FRAME_TOKENS)
+    return _ATTACHMENT_TOKENS
+
+
+def has_blobs(message: Message) -> bool:
+    parts = [inner for part in message.parts for inner in (part.content if isinstance(part, ToolResult) else (part,))]
+    return any(isinstance(part, Image | File) for part in parts)
+
+
+def cut_text(text: str, tokens: int) -> str:
+    """At most `tokens` of it: its start and its end."""
+    if text_tokens(text) <= tokens:
+        return text
+    data, half = text.encode(), (tokens * _BYTES_PER_TOKEN - len(_GAP.encode())) // 2
+    if half <= 0:
+        return data[: max(tokens, 0) * _BYTES_PER_TOKEN].decode(errors="ignore")
+    return data[:half].decode(errors="ignore") + _GAP + data[-half:].decode(errors="ignore")
+
+
+def fair_cap(sizes: Sequence[int], total: int) -> int:
+    """The largest size to which cutting the larger ones brings the sum within `total`."""
+    for at, size in enumerate(sorted(sizes)):
+        if size * (len(sizes) - at) > total:
+            return max(total // (len(sizes) - at), 0)
+        total -= size
+    return max(sizes, default=0)
+
+
+def cut_message(message: Message, tokens: int) -> Message:
+    """Every call and result stays. Signed reasoning cannot be cut, so it stays whole or the caller drops it all."""
+    cap = fair_cap([_part_tokens(part) for part in message.parts], tokens)
+    return message.model_copy(update={"parts": tuple(_cut_part(part, cap) for part in message.parts)})
+
+
+def _cut_part(part: Part, tokens: int) -> Part:
+    if _part_tokens(part) <= tokens or isinstance(part, Reasoning):
+        return part
+    if isinstance(part, ToolCall):
+        return part.model_copy(update={"arguments": '{"omitted":"too long"}'})
+    if isinstance(part, ToolResult):
+        cap = fair_cap([_part_tokens(each) for each in part.content], tokens)
+        return part.model_copy(update={"content": tuple(_cut_part(each, cap) for each in part.content)})
+    text = part.text if isinstance(part, Text) else f"[{attachments_of((part,))[0]} left out to fit the context]"
+    return Text(text=cut_text(text, tokens - _FRAME_TOKENS))

@@ -137,7 +137,8 @@ class _Play:
         _checked(worker.wait() == -signal.SIGKILL, "The worker died of SIGKILL, with no chance to save anything")
         worker, publisher = self.start_worker("second"), int(self._releases()[0].split()[-1])
         with suppress(TimeoutError):
-            await asyncio.wait_for(_until(lambda: _is_gone(publisher)), _ORPHAN_LIMIT_S)
+            async with asyncio.timeout(_ORPHAN_LIMIT_S):
+                await _until(lambda: _is_gone(publisher))
         _checked(_is_gone(publisher), "The command that it was running ended with it")
 
         _scene(3, f"A new worker, process {worker.pid}, takes over.")

@@ -86,7 +86,8 @@ def _body(event: Event) -> list[Line]:
     lines: list[Line] = []
     for said in event.messages or ():
         attached = "".join(f"\n[attached: {name}]" for name in said.attachments)
-        lines += indented(clip(said.text, 4000) + attached, margin=_MARGIN + "> ")
+        why = f"\n[why: {one_line(said.why, 600)}]" if said.why else ""
+        lines += indented(clip(said.text, 4000) + attached + why, margin=_MARGIN + "> ")
     if output := event.output or (event.partial.text if event.tool and event.partial else ""):
         every = output.rstrip().split("\n")
         if len(every) > _OUTPUT_LINES:

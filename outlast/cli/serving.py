@@ -98,7 +98,8 @@ class Service:
                 if worker._ended.done():
                     return
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._leave.wait(), _CHECK_EVERY_S)
+                    async with asyncio.timeout(_CHECK_EVERY_S):
+                        await self._leave.wait()
             if not self.signal:
                 await asyncio.gather(*[let_workflow_settle(run._backend, await run._stored()) for run in mine])
 

@@ -76,6 +76,4 @@ async def resolve(args: Namespace) -> int:
 
 
 async def extend(args: Namespace) -> int:
-    return await _steer(
-        args, lambda run: run._command("extend", None, None, steps=args.steps, why=args.why), "Extended"
-    )
+    return await _steer(args, lambda run: run.extend(steps=args.steps, why=args.why), "Extended")

@@ -143,6 +143,17 @@ def test_resume_all_goes_in_triage_order_and_past_a_run_that_cannot_be_loaded(sh
     assert "no such file" in sh.quick("doctor").exits(1).out
 
 
+def test_a_run_at_its_limit_is_extended_and_then_served_in_the_background(sh):
+    agent = sh.world.agent_file([[call("look", line="a")], "Done."], tools=["look"], extra="[limits]\nmax_steps = 1")
+    blocked = sh("run", agent, "go", "--id", run := sh.world.name).exits(3)
+    assert blocked.offered("extend") == ["extend", run, "--follow"]
+    assert sh.quick("extend", run, "--steps", "1").exits(0).offered("resume") == ["resume", run]
+    resumed = sh("resume", "--all", "--detach")
+    assert resumed.exits(0).out == f"{run}\n"
+    assert sh.quick("wait", run).exits(0).out == "Done.\n"
+    wait_for(lambda: f"{run}: complete" in (sh.world.home / "background.log").read_text())
+
+
 def test_a_rate_limit_is_shown_as_a_wait_and_a_refused_key_fails_the_run(sh):
     limited = Tries(Step(status=429, headers={"Retry-After": "1"}), "Hello")
     with MockModel([limited, Step(status=401, error="Bad key")]) as mock:
@@ -171,8 +182,9 @@ def test_start_worker_wait_and_steering_work_across_processes(sh):
         assert "was interrupted" in sh.quick("wait", run).exits(1).err
 
         for _ in range(2):
-            sh.quick("send", run, "again", "--command-id", "m2").exits(0)
+            sh.quick("send", run, "again", "--command-id", "m2", "--why", "it was cut").exits(0)
         assert sh.quick("wait", run, "--json").exits(0).json["result"] == "Second."
+        assert sh.quick("logs", run).out.count("[why: it was cut]") == 1
         sh.quick("send", run, "third").exits(0)
         mock.wait_for_requests(3)
         sh.quick("cancel", run, "--follow").exits(0)

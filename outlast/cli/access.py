@@ -3,8 +3,6 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from temporalio.runtime import Runtime, TelemetryConfig
-
 from outlast.cli.words import is_local
 from outlast.client import Client, Run, Status
 from outlast.client.backend import Backend
@@ -16,15 +14,9 @@ from outlast.store.base import off_loop, open_store
 from outlast.store.glance import glance
 
 
-def quiet_sdk() -> None:
-    """Temporal's native core would write its own log lines over ours."""
-    Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=None)), error_if_already_set=False)
-
-
 @asynccontextmanager
 async def opened(backend: type[Backend] = Backend) -> AsyncIterator[Client]:
     """A client that connects, and starts the local server, only when something needs Temporal."""
-    quiet_sdk()
     async with Client(backend(await off_loop(open_store))) as client:
         yield client
 

@@ -15,7 +15,7 @@ from temporalio.service import RPCError
 
 from outlast.agent import Agent
 from outlast.cli import words
-from outlast.cli.access import is_served, quiet_sdk
+from outlast.cli.access import is_served
 from outlast.cli.screen import out
 from outlast.cli.serving import Service
 from outlast.client import Client, Status
@@ -45,7 +45,6 @@ class Finding:
 
 
 async def doctor(args: Namespace) -> int:
-    quiet_sdk()
     findings = []
     async for finding in _examine(args.agent):
         findings.append(finding)

@@ -5,7 +5,7 @@ import signal
 from argparse import Namespace
 
 from outlast.cli import inputs, words
-from outlast.cli.access import as_stored, has_ended, is_served, last_seq, opened, quiet_sdk
+from outlast.cli.access import as_stored, has_ended, is_served, last_seq, opened
 from outlast.cli.background import detach
 from outlast.cli.screen import err, out
 from outlast.cli.serving import Service, attend, introduce
@@ -156,7 +156,6 @@ async def worker(args: Namespace) -> int:
         signals.append(number)
         serving._ask_to_stop()
 
-    quiet_sdk()
     with stop_signals(stop, last_words):
         async with serving:
             for queue, agent in serving._first:

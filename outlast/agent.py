@@ -123,7 +123,9 @@ class Bindings:
             return self._own_models[spec.name]
         key = spec.dump()
         if key not in self._made:
-            self._made[key] = spec, registry.make_model(spec, api_key=self._api_key)
+            # An open turn may still use an endpoint that the agent has left, which must not get the new one's key.
+            is_current = _endpoint(spec) in map(_endpoint, self.spec.models)
+            self._made[key] = spec, registry.make_model(spec, api_key=self._api_key if is_current else None)
         return self._made[key][1]
 
     def is_own(self, model: Model) -> bool:
@@ -133,6 +135,10 @@ class Bindings:
     def models(self) -> list[Model]:
         """Those that the registry has made so far. The user's own are the user's to close."""
         return [model for _, model in self._made.values()]
+
+    @property
+    def has_prompt_function(self) -> bool:
+        return self._prompt is not None
 
     def prompt(self, spec: AgentSpec, context: Mapping[str, Any]) -> str:
         if self._prompt is None:
@@ -163,6 +169,10 @@ class Bindings:
 
     def _registry_specs(self) -> list[ModelSpec]:
         return [spec for spec in self.spec.models if spec.name not in self._own_models]
+
+
+def _endpoint(spec: ModelSpec) -> tuple[str, str | None]:
+    return spec.name.partition(":")[0], spec.base_url
 
 
 def with_model(agent: Agent, model: str) -> Agent:

@@ -75,7 +75,8 @@ async def connect(address: str | None = None) -> Connection:
         config = {"target_host": server.address}
     address = config["target_host"]
     try:
-        temporal = await asyncio.wait_for(Temporal.connect(**config, runtime=_runtime()), _CONNECT_TIMEOUT_S)
+        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+            temporal = await Temporal.connect(**config, runtime=_runtime())
     except (RuntimeError, ValueError, TimeoutError) as error:
         cause = "the connection was refused" if "refused" in str(error).lower() else one_line(str(error), 200)
         raise OutlastError(

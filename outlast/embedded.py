@@ -5,14 +5,14 @@ import hashlib
 import os
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
 from typing import Any
 
 from outlast.agent import Agent
 from outlast.client.backend import Backend
 from outlast.client.client import Client
 from outlast.client.run import Turn
-from outlast.client.status import is_open
+from outlast.client.status import is_at_rest, is_open
 from outlast.core.commands import Command
 from outlast.core.summary import ACTIVE
 from outlast.errors import OutlastError, UsageError
@@ -28,12 +28,13 @@ _TIME_TO_CLOSE_S = 2
 class _LocalClient(Client):
     worker: Worker
     agents: dict[str, Agent]
+    queues: dict[str, str]
     last_run: StoredRun | None = None
 
     def _queue_for(self, agent: str) -> str:
         if agent not in self.agents:
             raise UsageError(f"`local()` was not given an agent named {agent}. Pass it there too.")
-        return _queue_of_this_program(agent)
+        return self.queues[agent]
 
     async def _deliver(self, stored: StoredRun, command: Command, *, may_be_repeat: bool) -> Turn:
         record, self.last_run = stored.record, stored
@@ -42,25 +43,39 @@ class _LocalClient(Client):
         return await super()._deliver(stored, command, may_be_repeat=may_be_repeat)
 
 
-def _queue_of_this_program(agent: str) -> str:
-    """The same each time a program starts, so that it finds its runs, and never another program's."""
-    program = sys.argv[0] if sys.argv and os.path.isfile(sys.argv[0]) else os.getcwd()
-    return f"{LOCAL_QUEUE_PREFIX}{agent}-{hashlib.sha256(os.fsencode(os.path.realpath(program))).hexdigest()[:8]}"
+_in_use: dict[str, list[tuple[Agent, Any]]] = {}
+
+
+def local(*agents: Agent, deps: Any = None) -> AbstractAsyncContextManager[Client]:
+    """Serve `agents` from this process, on the local server unless a cluster is configured.
+
+    Runs that this program left open, because it crashed or was stopped, go on as soon as the block is entered. A
+    program is known by the file that calls this, or in a notebook by the current folder.
+    """
+    caller = sys._getframe(1).f_globals.get("__file__")
+    program = hashlib.sha256(os.fsencode(os.path.realpath(caller or os.getcwd()))).hexdigest()[:8]
+    return _serving(agents, deps, program)
 
 
 @asynccontextmanager
-async def local(*agents: Agent, deps: Any = None) -> AsyncIterator[Client]:
-    """Serve `agents` from this process, on the local server unless a cluster is configured.
-
-    Runs that this program left open, because it crashed or was stopped, go on as soon as the block is entered.
-    """
+async def _serving(agents: tuple[Agent, ...], deps: Any, program: str) -> AsyncIterator[Client]:
     worker = Worker(*agents, deps=deps)
-    worker._first = [(_queue_of_this_program(agent.name), agent) for agent in agents]
-    async with worker, await _LocalClient.connect() as client:
-        client.worker, client.agents = worker, {agent.name: agent for agent in agents}
-        yield client
-        if client.last_run:
-            await let_workflow_settle(client._backend, client.last_run)
+    queues = {agent.name: f"{LOCAL_QUEUE_PREFIX}{agent.name}-{program}" for agent in agents}
+    worker._first = [(queues[agent.name], agent) for agent in agents]
+    with ExitStack() as claims:
+        for queue, agent in worker._first:
+            if any(other is not agent or theirs is not deps for other, theirs in _in_use.setdefault(queue, [])):
+                raise UsageError(
+                    f"Another open `local()` serves a different agent or `deps` under the name {agent.name}, and the "
+                    "two would take each other's steps. Give each its own `name`, or share one block."
+                )
+            _in_use[queue].append((agent, deps))
+            claims.callback(_in_use[queue].pop)
+        async with worker, await _LocalClient.connect() as client:
+            client.worker, client.queues, client.agents = worker, queues, {agent.name: agent for agent in agents}
+            yield client
+            if client.last_run:
+                await let_workflow_settle(client._backend, client.last_run)
 
 
 async def let_workflow_settle(backend: Backend, stored: StoredRun) -> None:
@@ -69,7 +84,6 @@ async def let_workflow_settle(backend: Backend, stored: StoredRun) -> None:
         async with asyncio.timeout(_TIME_TO_CLOSE_S):
             while (await off_loop(glance, stored)).summary.state not in ACTIVE:
                 description = await backend.describe(stored.record.run)
-                raw = description.raw_description if description and is_open(description) else None
-                if raw is None or not (raw.pending_activities or raw.HasField("pending_workflow_task")):
+                if description is None or not is_open(description) or is_at_rest(description):
                     return
                 await asyncio.sleep(0.01)

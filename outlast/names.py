@@ -3,6 +3,7 @@
 WORKFLOW_TYPE = "OutlastRun"
 ACTIVITY_PREFIX = "outlast."
 MEMO = "outlast"
+UID_MEMO = "outlast_uid"
 SEARCH_ATTRIBUTES = ("OutlastAgent", "OutlastState", "OutlastStage")
 WAKE_SIGNAL = "wake"
 """Carries no command: it has the workflow look at the store again."""

@@ -15,7 +15,7 @@ from outlast.store.base import off_loop
 
 
 async def apply_commands(host: Host, run: OpenRun, signals: tuple[Signal, ...], pulse: Pulse) -> None:
-    signalled = [_command(signal) for signal in signals]
+    signalled = [_command(signal) if signal.name else signal.id for signal in signals]
     restarts = [each for each in signalled if isinstance(each, Command) and each.type == "worker_restarted"]
     stored = await off_loop(run.stored.commands)
     await run.journal.refresh()
@@ -25,7 +25,7 @@ async def apply_commands(host: Host, run: OpenRun, signals: tuple[Signal, ...], 
     await close_lost(host, run, held_by(run, gone))
 
     def rule(change: Change) -> None:
-        for command in (*restarts, *stored, *(each for each in signalled if each not in restarts)):
+        for command in (*restarts, *_in_order([each for each in signalled if each not in restarts], stored)):
             apply_command(change, command)
 
     pulse.phase = "applying"
@@ -35,6 +35,20 @@ async def apply_commands(host: Host, run: OpenRun, signals: tuple[Signal, ...], 
     if stored:
         await off_loop(run.stored.drop_commands, [command.id for command in stored])
         feed.wake(run.record.uid)
+
+
+def _in_order(
+    signalled: list[Command | Malformed | str], stored: list[Command | Malformed]
+) -> list[Command | Malformed]:
+    """Stored commands keep their own order, and those that signals carry go among them as they arrived."""
+    ordered: list[Command | Malformed] = []
+    places, taken = {command.id: at + 1 for at, command in enumerate(stored)}, 0
+    for each in signalled:
+        if not isinstance(each, str):
+            ordered.append(each)
+        elif (place := places.get(each, 0)) > taken:
+            ordered, taken = [*ordered, *stored[taken:place]], place
+    return ordered + stored[taken:]
 
 
 def _command(signal: Signal) -> Command | Malformed:

@@ -112,7 +112,8 @@ async def _carry_out(job: Job, run_id: str, uid: str, version: int) -> Cursor:
         step = (await run.journal.refresh()).steps.get(job.ticket)
     if step and step.attempt is None:
         with suppress(HaltedError):
-            await _CARRY_OUT[step.kind](job, step)
+            async with job.slot(job.host.slots, f"a free slot on worker {job.host.name}"):
+                await _CARRY_OUT[step.kind](job, step)
     elif step and step.attempt and step.attempt.claimed_ms < job.claim.claimed_ms:
         # Temporal gave this step out before. The reverse order would make this job the one that was given up on.
         job.pulse.operation, job.pulse.phase = "recovery", "closing"

@@ -20,7 +20,7 @@ class Errand(Generic[T]):
         self._loop.call_soon_threadsafe(self._start, work)
 
     def _start(self, work: Callable[[], Coroutine[Any, Any, T]]) -> None:
-        self._task = self._loop.create_task(work())
+        self._task = self._loop.create_task(_contained(work))
         self._task.add_done_callback(self._report)
 
     def _report(self, task: asyncio.Task[T]) -> None:
@@ -38,3 +38,10 @@ class Errand(Generic[T]):
     def stop(self) -> None:
         with suppress(RuntimeError):  # The application's loop has closed.
             self._loop.call_soon_threadsafe(lambda: self._task and self._task.cancel())
+
+
+async def _contained(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    try:
+        return await work()
+    except SystemExit as error:  # It would stop the whole loop.
+        raise RuntimeError(f"it raised {error!r}") from None

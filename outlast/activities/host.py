@@ -25,6 +25,8 @@ from outlast.tools.guard import Guard
 if TYPE_CHECKING:
     from outlast.activities.job import Job
 
+STEPS_AT_ONCE = 2000
+_OPENS_PER_EVICTION = 50
 _CACHED_BYTES = 128 * MIB
 _CACHED_RUNS = 2000
 _MIN_SECRET_CHARS = 8
@@ -94,19 +96,25 @@ class Host:
     """By run uid and ticket."""
     stragglers: set[asyncio.Task[None]] = field(default_factory=set)
     """Each waits for a tool that was told to stop and has not."""
+    slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(STEPS_AT_ONCE))
     recovering: dict[str, asyncio.Event] = field(default_factory=dict)
     _runs: OrderedDict[str, OpenRun] = field(default_factory=OrderedDict)
+    _opens: int = 0
 
     async def open(self, run_id: str, uid: str, version: int = 0) -> OpenRun:
         """The run, at `version` or later."""
         run = self._runs.get(uid) or await self._load(run_id, uid)
         self._runs[uid] = run
         self._runs.move_to_end(uid)
+        self._opens += 1
+        if self._opens % _OPENS_PER_EVICTION == 0:
+            self._evict(but=uid)
         self.incarnation.hold(run.record.task_queue, uid, run_id)
         if run.journal.state.version < max(version, 1) and (await run.journal.refresh()).version < version:
             raise DamagedError(
                 f"The store has run {run_id} up to checkpoint {run.journal.state.version}, but Temporal has seen "
-                f"{version}. Going on could repeat a write. Put the newest copy of the store back."
+                f"{version}. Going on could repeat a write. Put the newest copy of the store back; or, to "
+                f"accept that, run `temporal workflow terminate -w {run_id}` and then resume or cancel the run."
             )
         return run
 
@@ -120,17 +128,17 @@ class Host:
             raise WrongWorkerError(f"Worker {self.name} has no agent named {stored.record.agent}. Start one that has.")
         await off_loop(stored.put_spec, agent.spec)
         run = OpenRun(Journal(stored, agent.spec, self.observer), agent, {agent.spec.digest: agent.spec})
-        self._evict()
         return self._runs.get(uid, run)
 
-    def _evict(self) -> None:
+    def _evict(self, but: str) -> None:
         size_bytes = sum(run.journal.size_bytes + run.hydrated_bytes for run in self._runs.values())
         for uid, run in list(self._runs.items()):
             if size_bytes <= _CACHED_BYTES and len(self._runs) < _CACHED_RUNS:
                 break
-            if uid not in self.jobs:
+            if uid not in self.jobs and uid != but:
                 size_bytes -= run.journal.size_bytes + run.hydrated_bytes
                 del self._runs[uid]
+                self.incarnation.release(uid)
 
     def forget(self, uid: str) -> None:
         self._runs.pop(uid, None)

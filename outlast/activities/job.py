@@ -8,8 +8,8 @@ import asyncio
 import itertools
 import secrets
 import time
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import AbstractContextManager, suppress
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from outlast.activities.errand import Errand
@@ -89,6 +89,21 @@ class Job:
         with self.pulse.waiting_on(owner):
             while not self.halted.done() and (left_ms := at_ms - now_ms()) > 0:
                 await asyncio.wait([self.halted], timeout=min(left_ms / 1000, 5))  # The wall clock may jump.
+
+    @asynccontextmanager
+    async def slot(self, slots: asyncio.Semaphore, owner: str) -> AsyncIterator[None]:
+        if slots.locked():
+            self.pulse.phase, taking = "waiting", asyncio.ensure_future(slots.acquire())
+            with self.pulse.waiting_on(owner):
+                await self.wait_for(taking)
+            if taking.cancel():
+                raise HaltedError
+        else:
+            await slots.acquire()
+        try:
+            yield
+        finally:
+            slots.release()
 
     async def prepare(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Do what comes before the claim, and give up on it if the job is halted."""

@@ -2,31 +2,34 @@
 
 import asyncio
 import difflib
+import functools
+import math
 from collections.abc import AsyncGenerator
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
-from outlast.activities.errand import Errand
 from outlast.activities.host import OpenRun
 from outlast.activities.job import Job
 from outlast.activities.outputs import find_tool, read_output
+from outlast.activities.user_code import on_app_loop, validated
 from outlast.agent import Bindings
 from outlast.core.base import MAX_CALLS_PER_REPLY
-from outlast.core.content import File, Image, Message, Reply, ToolCall, ToolResult
+from outlast.core.content import FailureKind, File, Image, Message, Reply, ToolCall, ToolResult
 from outlast.core.events import timestamp
-from outlast.core.spec import AgentSpec, ModelSpec
+from outlast.core.spec import AgentSpec, ModelSpec, Policy
 from outlast.core.state import State, Step
 from outlast.core.steps import Lost, ModelFailed, Replied, StepResult, Verdict, start_model_call
-from outlast.core.text import clean, clip, parse_arguments
+from outlast.core.text import clean, clip
 from outlast.errors import DamagedError, OutlastError
 from outlast.models.base import Model, ModelError, ModelRequest
 from outlast.store import feed
 from outlast.store.journal import insist
-from outlast.tools.context import ToolError
+from outlast.tools.calling import in_thread
 from outlast.tools.tool import decide
 
 _MAX_ERROR_CHARS = 2000
 _MAX_PREVIEW_CHARS = 20_000
+_RULING_TIMEOUT_S = 60
 
 
 async def call_model(job: Job, step: Step) -> None:
@@ -49,12 +52,15 @@ async def call_model(job: Job, step: Step) -> None:
     async def work() -> Replied:
         model = run.agent.model(choice)
         request = await _request(job, spec, state)
-        reply = await _on(job, run.agent.is_own(model), lambda: _stream(job, model, request))
+        stream = functools.partial(_stream, job, model, request)
+        reply = await (on_app_loop(job.host, stream) if run.agent.is_own(model) else stream())
+        reply.dump()  # What cannot be stored is the model's failure, and must show as one.
         pulse.phase = "checking"
         calls = [part for part in reply.parts if isinstance(part, ToolCall)]
         if reply.finish == "length" or len(calls) > MAX_CALLS_PER_REPLY:
             return Replied(reply)
-        return Replied(reply, [await _verdict(job, spec, state, call) for call in calls])
+        with pulse.waiting_on("the agent's validators and approval functions"):
+            return Replied(reply, await asyncio.gather(*(_verdict(job, spec, state, call) for call in calls)))
 
     with feed.streaming(run.record.uid, attempt.step, pulse.text), job.scope():
         task = asyncio.create_task(work())
@@ -84,27 +90,24 @@ def _result(job: Job, task: asyncio.Task[Replied], stopped: str | None, model: s
     text = str(error) if isinstance(error, ModelError | OutlastError) else f"Calling {model} raised {error!r}"
     message = clip(job.run.redact(clean(text)), _MAX_ERROR_CHARS)
     if isinstance(error, ModelError):
-        return ModelFailed(error.kind, message, error.retry_after_s, partial)
+        kind = error.kind if error.kind in get_args(FailureKind) else "fatal"
+        return ModelFailed(kind, message, _seconds(error.retry_after_s), partial)
     return ModelFailed("fatal", message, partial=partial)
 
 
-async def _on(job: Job, users_code: bool, work: Any) -> Any:
-    """Await `work()`, on the application's loop if it is the user's code."""
-    if not users_code:
-        return await work()
-    errand = Errand(work, job.host.app_loop)
-    try:
-        return await asyncio.shield(errand.result)
-    except asyncio.CancelledError:
-        errand.stop()
-        raise
+def _seconds(value: Any) -> float | None:
+    """A user's model may pass a header's text on as it came."""
+    with suppress(TypeError, ValueError):
+        return float(value) if math.isfinite(float(value)) else None
+    return None
 
 
 async def _request(job: Job, spec: AgentSpec, state: State) -> ModelRequest:
     run, position = job.run, state.head.position
     messages = [await _hydrated(job, each.message) if each.has_blobs else each.message for each in state.conversation]
+    prompt = functools.partial(run.agent.prompt, spec, run.record.context)
     return ModelRequest(
-        prompt=run.agent.prompt(spec, run.record.context),
+        prompt=await in_thread(prompt) if run.agent.has_prompt_function else prompt(),
         messages=messages,
         # Offered only once it is of use: until then it would cost tokens and invite mistakes.
         tools=(*spec.tools, read_output.spec) if position.has_cut_output else spec.tools,
@@ -157,14 +160,19 @@ async def _verdict(job: Job, spec: AgentSpec, state: State, call: ToolCall) -> V
         close = difflib.get_close_matches(call.name, [name for name in names if name != call.name], n=1)
         hint = f"Did you mean {close[0]}?" if close else f"The tools are: {', '.join(names) or 'none'}."
         return Verdict("invalid", f"There is no tool named {clip(call.name, 100)!r}. {hint}")
+    ctx, rule = job.host.context(run, "", job.pulse), run.agent.approval(spec, call.name)
     try:
-        kwargs = tool.validate(parse_arguments(call.arguments))
-    except ToolError as error:
-        return Verdict("invalid", clean(str(error)))
+        async with asyncio.timeout(_RULING_TIMEOUT_S):
+            kwargs = await validated(tool, call.arguments)
     except ValueError as error:
         return Verdict("invalid", f"The arguments are not a JSON object ({error}). Call {tool.name} again.")
-    ctx, rule = job.host.context(run, "", job.pulse), run.agent.approval(spec, call.name)
-    policy = await _on(job, callable(rule), lambda: decide(rule, ctx, kwargs))
+    except Exception as error:
+        return Verdict("invalid", run.redact(clean(str(error))) or "Checking the arguments took too long.")
+    policy: Policy = "ask"
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_RULING_TIMEOUT_S):
+            ruling = functools.partial(decide, rule, ctx, kwargs)
+            policy = await (on_app_loop(job.host, ruling) if callable(rule) else ruling())
     if policy != "ask":
         return Verdict(policy)
     if run.record.approve_all:

@@ -69,12 +69,12 @@ class Pulse:
     def delta(self, delta: Delta) -> None:
         if delta.kind == "arguments":
             tool, pieces = self._calls.get(delta.index, ("", []))
-            self._calls[delta.index] = delta.tool or tool, pieces
+            self._calls[delta.index] = str(delta.tool or tool), pieces
         else:
             pieces = self._text if delta.kind == "text" else self._reasoning
-        pieces.append(delta.text)
+        pieces.append(text := str(delta.text or ""))
         self.phase = "streaming"
-        self._current += max(len(delta.text) // 4, 1)  # An estimate: providers count tokens only at the end.
+        self._current += max(len(text) // 4, 1)  # An estimate: providers count tokens only at the end.
         self._advance()
 
     @contextmanager

@@ -10,11 +10,11 @@ from outlast.activities.errand import Errand
 from outlast.activities.host import Host, OpenRun
 from outlast.activities.job import HaltedError, Job
 from outlast.activities.outputs import find_tool, store_outcome
+from outlast.activities.user_code import validated
 from outlast.core.calls import Outcome
 from outlast.core.change import Change
 from outlast.core.state import Attempt, Step
 from outlast.core.steps import Lost, close_open, end_check
-from outlast.core.text import parse_arguments
 from outlast.core.turns import advance
 from outlast.errors import StoreError
 from outlast.store.base import off_loop
@@ -66,12 +66,15 @@ async def check_call(job: Job, step: Step) -> None:
     assert doubt is not None
     job.pulse.phase, job.pulse.label = "reconciling", call.name
     verdict = None
+    is_dead = _is_dead(job.host, doubt.attempt)  # Asked before looking: it may act between the look and its death.
+    if is_dead and not doubt.over:
+        await asyncio.to_thread(guard.sweep, doubt.attempt.incarnation)
     if tool := find_tool(run, call.name):
         ctx = job.host.context(run, step.call, job.pulse, _before=json.loads(doubt.attempt.before or "null"))
 
         async def work() -> Done | NotDone | None:
             with job.host.guard.step(), suppress(ToolError):
-                return await tool.reconcile(ctx, tool.validate(parse_arguments(call.arguments)))
+                return await tool.reconcile(ctx, await validated(tool, call.arguments))
             return None
 
         errand = Errand(work, None if tool.builtin else job.host.app_loop)
@@ -86,7 +89,7 @@ async def check_call(job: Job, step: Step) -> None:
     if isinstance(verdict, Done):
         found = await store_outcome(run, to_content(verdict.result), False, job.pulse.waiting_on)
     elif isinstance(verdict, NotDone):
-        found = "fenced" if verdict.fenced else "not_done"
+        found = "fenced" if verdict.fenced or is_dead else "not_done"
 
     def rule(change: Change) -> None:
         end_check(change, job.ticket, found)

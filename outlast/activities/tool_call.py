@@ -9,6 +9,7 @@ from typing import Any
 from outlast.activities.errand import Errand
 from outlast.activities.job import SUPERSEDED, Job
 from outlast.activities.outputs import current_run, find_tool, store_outcome
+from outlast.activities.user_code import validated
 from outlast.core.calls import Outcome, record_late
 from outlast.core.change import Change
 from outlast.core.content import Content, Text
@@ -17,7 +18,7 @@ from outlast.core.events import shown_arguments, timestamp
 from outlast.core.progress import duration
 from outlast.core.state import Step
 from outlast.core.steps import WORKER_REASONS, Lost, start_tool_call
-from outlast.core.text import clean, clip, parse_arguments
+from outlast.core.text import clean, clip
 from outlast.core.turns import advance
 from outlast.tools import guard
 from outlast.tools.context import ToolContext, ToolError
@@ -41,9 +42,9 @@ async def call_tool(job: Job, step: Step) -> None:
             raise ToolError(f"The tool {call.name} has been removed from the agent.")
         timeout_s = tool.timeout_s or limits.tool_timeout
         ctx = job.host.context(run, step.call, pulse, _timeout_s=timeout_s)
-        kwargs = tool.validate(parse_arguments(call.arguments))
+        kwargs = await job.prepare(lambda: validated(tool, call.arguments))
         before = await job.prepare(lambda: tool.before(ctx, kwargs)) if tool.builtin else None
-    except (ToolError, OSError) as error:
+    except (ToolError, OSError, RuntimeError) as error:
         await job.start(lambda change: start_tool_call(change, job.ticket, job.claim, "read", False))
         await job.end(Outcome.error(run.redact(clean(str(error)))))
         return
@@ -72,6 +73,8 @@ class _Dispatch:
     def __init__(self, job: Job, call: str, tool: Tool, ctx: ToolContext, kwargs: dict[str, Any]) -> None:
         self._job, self._call, self._tool = job, call, tool
         self._processes: guard.Step | None = None
+        self._is_maimed = False
+        """Its processes were killed under it, so what it then says is no evidence of what they did."""
 
         async def work() -> tuple[Content, ...]:
             current_run.set(job.run)
@@ -97,8 +100,9 @@ class _Dispatch:
         if not tool.blocking and not runs_on:
             self.errand.stop()
             await asyncio.wait([self.errand.result], timeout=_TIME_TO_STOP_S)
-        if self._processes:
+        if self._processes and not runs_on:
             await asyncio.to_thread(self._processes.kill)
+            self._is_maimed = self._processes.has_started_any
         detail = {
             "timeout": f"it ran for longer than {duration((timeout_s or 0) * 1000)}",
             "stalled": "it made no progress for as long as `stall_after`",
@@ -121,7 +125,7 @@ class _Dispatch:
             return
 
         def rule(change: Change) -> None:
-            record_late(change, self._call, self._tool.name, attempt, result)
+            record_late(change, self._call, self._tool.name, attempt, result, is_sound=not self._is_maimed)
             advance(change)
 
         await job.run.journal.transact(rule)

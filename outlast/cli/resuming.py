@@ -12,7 +12,7 @@ from outlast.cli.screen import err, out
 from outlast.cli.serving import Service, attend
 from outlast.client import Client, Run, Status
 from outlast.client.client import _stored_statuses
-from outlast.client.status import is_open, parked_because
+from outlast.client.status import is_at_rest, is_open, parked_because
 from outlast.errors import DamagedError, OutlastError, UsageError
 from outlast.store.base import off_loop
 
@@ -46,9 +46,10 @@ async def _wake(run: Run, service: Service) -> None:
     if words.is_local(status.task_queue) and not await is_served(run._backend, status.task_queue):
         service.load((await run._stored()).record)
     description = await run._backend.describe(run.id)
-    is_lost = description is None or not is_open(description) or await parked_because(description)
-    # A run that is to pause reads `running` until its steps end. A stored command may have lost its signal.
     stored = await run._stored()
+    is_lost = description is None or not is_open(description) or await parked_because(description, stored.record)
+    is_lost = is_lost or (status.is_active and description is not None and is_at_rest(description))
+    # A run that is to pause reads `running` until its steps end. A stored command may have lost its signal.
     if is_lost or status.unapplied_commands or (await off_loop(stored.checkpoints.load)).state.head.paused:
         await run.resume()
 

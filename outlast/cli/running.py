@@ -10,8 +10,9 @@ from outlast.cli.background import detach
 from outlast.cli.screen import err, out
 from outlast.cli.serving import Service, attend, introduce
 from outlast.client import Client, Run
-from outlast.client.client import MessageConflictError, checked_id, new_record
-from outlast.client.run import _was_sent
+from outlast.client.client import checked_id, new_record
+from outlast.client.run import was_sent
+from outlast.client.sending import MessageConflictError, was_sent
 from outlast.core.commands import Command
 from outlast.core.state import RunRecord
 from outlast.errors import UsageError
@@ -81,7 +82,7 @@ async def _begin(client: Client, record: RunRecord, command: Command, args: Name
     after = await last_seq(handle)
     try:
         has_messages = after or await off_loop(stored.has_commands)
-        if has_messages and not await off_loop(_was_sent, stored, command.id):
+        if has_messages and not await off_loop(was_sent, stored, command.id):
             raise MessageConflictError
         await client._deliver(stored, command, may_be_repeat=True)
     except MessageConflictError:

@@ -99,7 +99,12 @@ def health_of(operation: Snapshot) -> Health:
         return Health("stuck", "bold red", reason, True)
     if lock := operation.active_lock:
         return Health("waiting", "cyan", reason or f"It waits for {lock.owner}.", operation.state == "waiting_on_lock")
-    for sign, word in (("No worker", "no worker"), ("no open workflow", "no workflow"), ("is paused", "held")):
+    for sign, word in (
+        ("No worker", "no worker"),
+        ("no open workflow", "no workflow"),
+        ("not been told", "no workflow"),
+        ("is paused", "held"),
+    ):
         if sign in detail:
             return Health(word, "red", detail, True)
     if "attempt failed" in detail:

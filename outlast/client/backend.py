@@ -8,7 +8,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from outlast.connection import Connection, connect
 from outlast.core.state import RunRecord
-from outlast.names import WORKFLOW_TYPE
+from outlast.names import UID_MEMO, WORKFLOW_TYPE
 from outlast.store.base import Store
 
 RPC_TIMEOUT = timedelta(seconds=10)
@@ -38,6 +38,7 @@ class Backend:
                 {"uid": record.uid},
                 id=record.run,
                 task_queue=record.task_queue,
+                memo={UID_MEMO: record.uid},
                 task_timeout=_WORKFLOW_TASK_TIMEOUT,
                 start_signal=name,
                 start_signal_args=[{"id": command_id, "stored": True}],

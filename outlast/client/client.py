@@ -1,7 +1,6 @@
 """The client: sends messages, and finds runs."""
 
 import asyncio
-import hashlib
 import json
 import os
 import re
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 from outlast.client.backend import Backend
 from outlast.client.operations import Pollers
 from outlast.client.run import Run, Turn, make_command
+from outlast.client.sending import deliver, earlier_sending
 from outlast.client.status import Status, stored_status, with_present
 from outlast.core.base import ID_PATTERN, MIB
 from outlast.core.commands import Command
@@ -26,7 +26,7 @@ from outlast.names import queue_of
 from outlast.store.base import Store, off_loop, open_store
 from outlast.store.glance import glance
 from outlast.store.journal import now_ms
-from outlast.store.runs import Sent, StoredRun
+from outlast.store.runs import StoredRun
 from outlast.telemetry.settings import current_traceparent
 
 if TYPE_CHECKING:
@@ -106,9 +106,13 @@ class Client:
 
     async def _deliver(self, stored: StoredRun, command: Command, *, may_be_repeat: bool) -> Turn:
         command = command.model_copy(update={"traceparent": current_traceparent()})
-        command, after_version, is_applied = await off_loop(_store_message, stored, command, may_be_repeat)
-        if not (is_applied and (await off_loop(glance, stored)).summary.is_terminal):
-            await self._backend.signal(stored.record, "send", command.id)
+        command = command.model_copy(update={"attachments": await off_loop(stored.by_reference, command.attachments)})
+        if may_be_repeat:
+            after_version, is_durable = await off_loop(lambda: earlier_sending(stored, command, keep=True))
+        else:
+            after_version, is_durable = await off_loop(stored.checkpoints.newest_version), False
+        if not (is_durable and (await off_loop(glance, stored)).summary.is_terminal):
+            await deliver(self._backend, stored, command, is_durable=is_durable)
         return Turn(Run(self._backend, stored.record.run, stored), command.id, after_version)
 
     async def runs(
@@ -125,12 +129,12 @@ class Client:
         found = await off_loop(_stored_statuses, self._backend.store, agent, labels or {})
         pollers, slots = Pollers(self._backend), asyncio.Semaphore(_DESCRIBES_AT_ONCE)
 
-        async def now(status: Status) -> Status:
+        async def now(status: Status, record: RunRecord | None) -> Status:
             async with slots:
-                return await with_present(self._backend, status, pollers)
+                return await with_present(self._backend, record, status, pollers)
 
-        wanted = [status for status, is_open in found if is_open or all or states]
-        statuses = await asyncio.gather(*map(now, wanted))
+        wanted = [(status, record) for status, record in found if all or states or not (record and status.is_terminal)]
+        statuses = await asyncio.gather(*(now(status, record) for status, record in wanted))
         return [status for status in statuses if not states or status.state in states]
 
 
@@ -173,29 +177,11 @@ def new_record(
     )
 
 
-def _store_message(stored: StoredRun, command: Command, may_be_repeat: bool) -> tuple[Command, int, bool]:
-    """The command as stored, the version after which it lands, and whether it already has."""
-    command = command.model_copy(update={"attachments": stored.by_reference(command.attachments)})
-    version = stored.checkpoints.newest_version()
-    if may_be_repeat:
-        digest = hashlib.sha256(command.model_dump_json(include={"text", "attachments"}).encode()).hexdigest()
-        first = stored.first_sent(command.id, Sent(digest=digest, after_version=version))
-        if first.digest != digest:
-            raise MessageConflictError(f"Run {stored.record.run} has had another message with the id {command.id}.")
-        if first.after_version < version and command.id in stored.checkpoints.load().state.applied:
-            return command, first.after_version, True
-        version = first.after_version
-    stored.put_command(command)
-    return command, version, False
-
-
-class MessageConflictError(UsageError):
-    """A command id was used again for different content."""
-
-
-def _stored_statuses(store: Store, agent: str | None, labels: Mapping[str, str]) -> list[tuple[Status, bool]]:
-    """Each run, and whether it is open. One that cannot be read is listed as an error, and counts as open."""
-    found: list[tuple[Status, bool, int]] = []
+def _stored_statuses(
+    store: Store, agent: str | None, labels: Mapping[str, str]
+) -> list[tuple[Status, RunRecord | None]]:
+    """A run that cannot be read is listed as an error with no record, and counts as open."""
+    found: list[tuple[Status, RunRecord | None, int]] = []
     for run in StoredRun.ids(store):
         name = ""
         try:
@@ -203,7 +189,7 @@ def _stored_statuses(store: Store, agent: str | None, labels: Mapping[str, str])
             name = stored.record.agent
             if agent in (None, name) and labels.items() <= stored.record.labels.items():
                 seen = glance(stored)
-                found.append((stored_status(stored.record, seen), not seen.summary.is_terminal, seen.updated_ms))
+                found.append((stored_status(stored.record, seen), stored.record, seen.updated_ms))
         except DamagedError as error:
-            found.append((Status(run=run, agent=name, state="error", error=str(error)), True, 0))
-    return [(status, is_open) for status, is_open, _ in triage(found, lambda each: (each[0].state, each[2]))]
+            found.append((Status(run=run, agent=name, state="error", error=str(error)), None, 0))
+    return [(status, record) for status, record, _ in triage(found, lambda each: (each[0].state, each[2]))]

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from outlast.client.backend import Backend
-from outlast.client.status import is_open, no_workflow, parked_because
+from outlast.client.status import is_at_rest, is_open, no_workflow, parked_because
 from outlast.core.events import Event, timestamp
+from outlast.core.state import RunRecord
 from outlast.core.summary import ACTIVE, Summary
 from outlast.errors import OutlastError
+from outlast.names import WAKE_SIGNAL
 from outlast.store import feed
 from outlast.store.base import off_loop
 from outlast.store.journal import now_ms
@@ -70,7 +72,7 @@ async def follow(
     backend: Backend, stored: StoredRun, *, version: int, after: int, until: Until, deltas: bool
 ) -> AsyncGenerator[Event]:
     """The events past checkpoint `version` and past `seq` number `after`. A delta has the `seq` of the event before."""
-    text, watchdog, poll_s = _Deltas(stored.record.run), _Watchdog(backend, stored.record.run), _POLL_S[0]
+    text, watchdog, poll_s = _Deltas(stored.record.run), _Watchdog(backend, stored.record), _POLL_S[0]
     with feed.listening(stored.record.uid) as changed:
         while True:
             changed.clear()
@@ -95,14 +97,15 @@ async def follow(
             poll_s = _POLL_S[0] if has_moved else min(poll_s * 1.5, _POLL_S[1])
             await asyncio.sleep(_BETWEEN_READS_S)  # A fast run is read in batches, and is not slowed by its reader.
             with suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), poll_s)
+                async with asyncio.timeout(poll_s):
+                    await changed.wait()
 
 
 class _Watchdog:
     """Ends the wait for a run that no worker could move: one that is parked, or has lost its workflow."""
 
-    def __init__(self, backend: Backend, run: str) -> None:
-        self._backend, self._run = backend, run
+    def __init__(self, backend: Backend, record: RunRecord) -> None:
+        self._backend, self._record, self._run = backend, record, record.run
         self._quiet_since_s = time.monotonic()
         self._asking: asyncio.Task[str | None] | None = None
         self._last_problem: str | None = None
@@ -119,8 +122,12 @@ class _Watchdog:
             self._asking = asyncio.create_task(self._ask())
 
     async def _ask(self) -> str | None:
-        try:
+        with suppress(OutlastError):  # The server may come back, and the run with it.
             description = await self._backend.describe(self._run)
-        except OutlastError:
-            return None  # The server may come back, and the run with it.
-        return await parked_because(description) if description and is_open(description) else no_workflow(self._run)
+            if description is None or not is_open(description):
+                return no_workflow(self._run)
+            if problem := await parked_because(description, self._record):
+                return problem
+            if is_at_rest(description):  # Someone changed the store and died before signalling.
+                await self._backend.signal(self._record, WAKE_SIGNAL)
+        return None

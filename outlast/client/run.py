@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from outlast.client.backend import Backend
 from outlast.client.follow import Until, follow
 from outlast.client.operations import Pollers
+from outlast.client.sending import deliver, earlier_sending
 from outlast.client.status import Status, stored_status, with_present
 from outlast.connection import whoami
 from outlast.core.base import MAX_MESSAGE_BYTES, MIB
@@ -18,6 +19,7 @@ from outlast.core.commands import Command, CommandType, first_problem
 from outlast.core.events import Event
 from outlast.core.steering import objection
 from outlast.errors import TurnError, UsageError
+from outlast.names import WAKE_SIGNAL
 from outlast.store.base import off_loop
 from outlast.store.glance import glance
 from outlast.store.runs import StoredRun
@@ -62,7 +64,9 @@ class Run:
     async def status(self) -> Status:
         stored = await self._stored()
         seen = await off_loop(lambda: glance(stored, whole=True))
-        return await with_present(self._backend, stored_status(stored.record, seen), Pollers(self._backend))
+        return await with_present(
+            self._backend, stored.record, stored_status(stored.record, seen), Pollers(self._backend)
+        )
 
     async def events(self, *, after: int = 0, until: Until = "now", deltas: bool = False) -> AsyncGenerator[Event]:
         """The log, from the event after `seq` number `after`.
@@ -134,19 +138,15 @@ class Run:
         if "call" in fields:
             fields["call"] = fields["call"].strip().lower()
         command, stored = make_command(type, command_id, by, **fields), await self._stored()
-        problem = objection(command, (await off_loop(glance, stored)).summary)
-        is_repeat = await off_loop(_was_sent, stored, command_id) if problem and command_id else False
-        if problem and not is_repeat:
+        seen = await off_loop(glance, stored)
+        problem, is_durable = objection(command, seen.summary), False
+        if command_id is not None:
+            _, is_durable = await off_loop(lambda: earlier_sending(stored, command, keep=not problem))
+        if problem and not is_durable:
+            if seen.unapplied:  # Whoever stored the answer that is in the way may have died before signalling.
+                await self._backend.signal(stored.record, WAKE_SIGNAL)
             raise UsageError(f"Cannot {type} {self.id}: {problem}. See `outlast status {self.id}`.")
-        await self._backend.connection()  # If the server cannot be reached, nothing is left half accepted.
-        if not problem:
-            await off_loop(stored.put_command, command)
-        await self._backend.signal(stored.record, type, command.id)
-
-
-def _was_sent(stored: StoredRun, command_id: str) -> bool:
-    in_inbox = any(command.id == command_id for command in stored.commands())
-    return in_inbox or command_id in stored.checkpoints.load().state.applied
+        await deliver(self._backend, stored, command, is_durable=is_durable)
 
 
 class Turn:

@@ -12,7 +12,7 @@ from outlast.core.events import timestamp
 from outlast.core.progress import Snapshot, resolve
 from outlast.core.state import RunRecord
 from outlast.core.summary import ACTIVE, TERMINAL, Pending, RunState
-from outlast.names import MEMO
+from outlast.names import MEMO, UID_MEMO, WORKFLOW_TYPE
 from outlast.store.glance import Glance
 
 
@@ -66,17 +66,20 @@ def stored_status(record: RunRecord, seen: Glance) -> Status:
     )
 
 
-async def with_present(backend: Backend, status: Status, pollers: Pollers) -> Status:
+async def with_present(backend: Backend, record: RunRecord | None, status: Status, pollers: Pollers) -> Status:
     """Add what is happening now. A run that has ended needs no server."""
-    if status.is_terminal and not status.unapplied_commands:
+    if record is None or (status.is_terminal and not status.unapplied_commands):
         return status
     description = await backend.describe(status.run)
-    if problem := await parked_because(description):
+    if problem := await parked_because(description, record):
         return status.model_copy(update={"state": "error", "error": problem})
     if not status.is_active and not status.unapplied_commands:
         return status
     if description is None or not is_open(description):
         operations = [resolve(None, 0).model_copy(update={"detail": no_workflow(status.run)})]
+    elif is_at_rest(description):
+        untold = f"Its workflow has not been told of a change. `outlast resume {status.run}` tells it."
+        operations = [resolve(None, 0).model_copy(update={"detail": untold})]
     else:
         operations = await operations_of(backend, description, pollers)
     return status.model_copy(update={"operations": tuple(operations)})
@@ -86,13 +89,23 @@ def is_open(description: WorkflowExecutionDescription) -> bool:
     return description.status in (WorkflowExecutionStatus.RUNNING, WorkflowExecutionStatus.CONTINUED_AS_NEW)
 
 
+def is_at_rest(description: WorkflowExecutionDescription) -> bool:
+    raw = description.raw_description
+    return not (raw.pending_activities or raw.HasField("pending_workflow_task"))
+
+
 def no_workflow(run: str) -> str:
     return f"Temporal has no open workflow for it. `outlast resume {run}` starts one."
 
 
-async def parked_because(description: WorkflowExecutionDescription | None) -> str | None:
+async def parked_because(description: WorkflowExecutionDescription | None, record: RunRecord) -> str | None:
     """Why the workflow has stopped trying, if it has. The store cannot say: it may be what is wrong."""
     if description is None or not is_open(description):
         return None
+    if description.workflow_type != WORKFLOW_TYPE or await description.memo_value(UID_MEMO, record.uid) != record.uid:
+        return (
+            f"The open workflow {record.run} belongs to another store or program. Use another run id, or end it "
+            f"with `temporal workflow terminate -w {record.run}` and resume this run."
+        )
     shown = await description.memo_value(MEMO, None)
     return shown.get("problem") if isinstance(shown, dict) else None

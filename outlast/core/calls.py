@@ -138,14 +138,16 @@ def settle(
         turn.steps = {ticket: step for ticket, step in turn.steps.items() if step.call != call_id}
 
 
-def record_late(change: Change, call_id: str, tool: str, attempt: Attempt, outcome: Outcome) -> None:
-    """A write that was given up for lost has finished. It answers the call unless something else has."""
+def record_late(
+    change: Change, call_id: str, tool: str, attempt: Attempt, outcome: Outcome, *, is_sound: bool = True
+) -> None:
+    """A write that was given up for lost has finished. It answers the call, if it is sound and nothing else has."""
     mark = f"late:{attempt.token}"
     if mark in change.state.applied:
         return
     change.state.applied += (mark,)
     call = change.state.calls.get(call_id)
-    status = "failed" if outcome.is_error else "completed"
+    status = "uncertain" if not is_sound else "failed" if outcome.is_error else "completed"
     change.emit(
         "outcome.late",
         step=attempt.step,
@@ -155,6 +157,8 @@ def record_late(change: Change, call_id: str, tool: str, attempt: Attempt, outco
         worker=attempt.worker,
         **outcome.shown(),
     )
+    if not is_sound:
+        return
     if call is None or call.doubt is None or call.doubt.attempt.token != attempt.token:
         change.head.position.has_cut_output |= outcome.is_cut
         change.head.notes.append(

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from outlast.core.base import Value
-from outlast.core.text import clean
+from outlast.core.text import clean, clean_json
 
 CleanStr = Annotated[str, BeforeValidator(lambda value: clean(value) if isinstance(value, str) else value)]
 
@@ -14,7 +14,7 @@ class Native(Value):
     """What one wire protocol needs sent back unchanged, such as a signature. Other protocols ignore it."""
 
     protocol: str
-    data: dict[str, Any]
+    data: Annotated[dict[str, Any], BeforeValidator(lambda data: clean_json(data))]
 
 
 _FILLED_IN: Any = Field()

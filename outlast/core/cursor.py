@@ -14,10 +14,11 @@ _LABEL_CHARS = 60
 
 
 class Signal(Value):
-    """A signal that carries its own command, as JSON. Outlast's clients put theirs in the store instead."""
+    """A signal with its command as JSON. Outlast's clients put theirs in the store, and theirs only keeps its place."""
 
     id: str
-    name: str
+    name: str = ""
+    """Empty if the store holds the command."""
     body: str = "null"
     problem: str = ""
 

@@ -23,7 +23,7 @@ _RECORDS = "run/"
 
 
 class Sent(Value):
-    """Kept for a message whose id the caller chose, so that sending it again finds the same turn."""
+    """Kept for a command whose id the caller chose, to tell a repeat from a clash and to find its turn again."""
 
     digest: str
     after_version: int
@@ -88,6 +88,10 @@ class StoredRun:
             part if isinstance(part, Text) else part.model_copy(update={"data": b"", "blob": self.put_blob(part.data)})
             for part in content
         )
+
+    def sent(self, command_id: str) -> Sent | None:
+        sealed = self._store.get([key := self._key("sent", command_id)])[0]
+        return Sent.model_validate_json(unseal(key, sealed)) if sealed else None
 
     def first_sent(self, command_id: str, sent: Sent) -> Sent:
         return _first(self._store, self._key("sent", command_id), sent)

@@ -122,6 +122,7 @@ class Step:
         self._lock = threading.RLock()
         self._children: set[Process] = set()
         self._used = self._cut_off = self._over = False
+        self.has_started_any = False
 
     def kill(self) -> None:
         """End the step's processes now, and let it start no more. Safe to call from any thread."""
@@ -148,7 +149,7 @@ class Step:
             raise RuntimeError("This tool call was stopped, so it cannot start a process.")
         if os.getpid() == self._guard._pid:
             self._guard._start_guardian()
-            self._used = True
+            self._used = self.has_started_any = True
         return {**(os.environ if env is None else env), self._guard._variable: self._id}
 
     def _start(self, start: Callable[[Mapping[Any, Any] | None], int], env: Mapping[Any, Any] | None) -> None:

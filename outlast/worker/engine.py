@@ -25,7 +25,8 @@ from outlast.server.process import ensure_server, was_killed
 from outlast.worker.boot import find_leftovers, recover
 from outlast.workflows.run import RunWorkflow
 
-_SLOTS = 2000
+_SLOTS = 50_000
+"""Steps have a limit of their own, so that commands always find a slot."""
 _WORKFLOW_TASKS = 6
 """Many replays at once share one core and all time out. In the queue, no clock runs against them."""
 _POLLS = PollerBehaviorAutoscaling(minimum=1, initial=1, maximum=10)

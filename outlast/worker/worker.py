@@ -21,7 +21,7 @@ from outlast.core.progress import Report, duration
 from outlast.core.spec import Seconds
 from outlast.core.state import RunRecord
 from outlast.core.text import one_line
-from outlast.errors import UsageError
+from outlast.errors import OutlastError, UsageError
 from outlast.home import home
 from outlast.incarnations import Incarnation
 from outlast.names import queue_of
@@ -126,8 +126,9 @@ class Worker:
                 await self._start(app_loop, closing)
                 self._started.set_result(None)
                 await self._work()
-        except Exception as error:
-            (self._ended if self._started.done() else self._started).set_exception(error)
+        except BaseException as error:  # Whatever ends this loop, nobody may be left waiting for it.
+            failure = error if isinstance(error, Exception) else OutlastError(f"Worker {self.name} ended on {error!r}.")
+            (self._ended if self._started.done() else self._started).set_exception(failure)
         else:
             self._ended.set_result(None)
 

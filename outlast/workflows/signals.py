@@ -29,9 +29,9 @@ def read_signal(name: str, args: Sequence[RawValue]) -> Signal | None:
     except Exception:
         body, text, problem = None, "null", "its input is not JSON"
     fields = body if isinstance(body, dict) else {}
-    if name == WAKE_SIGNAL or fields.get("stored") is True:
-        return None
     given = fields.get("id")
+    if name == WAKE_SIGNAL or fields.get("stored") is True:
+        return Signal(id=given) if isinstance(given, str) and re.fullmatch(ID_PATTERN, given) else None
     if given is not None and not (isinstance(given, str) and re.fullmatch(ID_PATTERN, given)):
         given, problem = None, "`id` must be 1 to 200 letters, digits and ._:-"
-    return Signal(id=given or workflow.uuid4().hex, name=clip(clean(name), 100), body=text, problem=problem)
+    return Signal(id=given or workflow.uuid4().hex, name=clip(clean(name), 100) or "?", body=text, problem=problem)

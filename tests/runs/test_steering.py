@@ -350,3 +350,56 @@ async def test_a_write_that_outlasts_the_grace_period_is_uncertain(world, serve,
     await worker.__aexit__(None, None, None)
 
     assert [each.reason for each in (await turn.run.status()).pending] == ["worker_stopped"]
+
+
+@pytest.mark.parametrize("then", ["answers again", "waits"])
+async def test_an_answer_whose_sender_died_before_signalling_is_still_applied(world, serve, send, then):
+    await serve([call("append", line="a"), "Done."], tools=[append], approvals={"append": "ask"})
+    turn = await send()
+    (pending,) = (await turn.run.wait()).pending
+    (await turn.run._stored()).put_command(make_command("approve", None, None, call=pending.call))
+
+    if then == "waits":
+        assert await turn.result() == "Done."
+    else:
+        with pytest.raises(UsageError):
+            await turn.run.approve(pending.call)
+    await until_state(turn.run, "complete")
+    assert world.lines() == ["a"]
+
+
+async def test_an_id_that_is_used_for_a_different_command_is_refused(world, serve, send):
+    await serve([[call("append", line="a"), call("append", line="b")]], tools=[append], approvals={"append": "ask"})
+    turn = await send()
+    first, second = (await turn.run.wait()).pending
+    await turn.run.approve(first.call, command_id="event-1")
+
+    with pytest.raises(UsageError, match="Use a new id"):
+        await turn.run.approve(second.call, command_id="event-1")
+    with pytest.raises(UsageError, match="Use a new id"):
+        await send(run=turn.run.id, command_id="event-1")
+
+
+async def test_commands_from_temporal_and_from_a_client_keep_their_order(world, serve, send, workflow):
+    turn = await send()
+    await workflow(turn.run.id).signal("pause")
+    await turn.run.resume()
+
+    await serve(["Done."])
+
+    assert await turn.result() == "Done."
+    assert [each.decision for each in world.events(turn.run, "input.resolved")] == ["resumed"]
+
+
+async def test_a_full_worker_shows_the_wait_and_still_takes_commands(world, serve, send, monkeypatch):
+    monkeypatch.setattr("outlast.activities.host.STEPS_AT_ONCE", 1)
+    await serve([[call("look", line="a", gate="never")] * 2], tools=[look])
+    turn = await send()
+
+    async def waits():
+        return [each.active_lock.owner for each in (await turn.run.status()).operations if each.active_lock]
+
+    assert await until(waits) == ["a free slot on worker here"]
+    await turn.run.cancel()
+    assert (await turn.run.wait()).state == "cancelled"
+    assert world.lines("looks") == ["a"]

@@ -1,0 +1,28 @@
+"""Calling what a user wrote, other than a tool itself, so that it can neither block nor stop the worker's loop."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from outlast.activities.errand import Errand
+from outlast.activities.host import Host
+from outlast.core.text import parse_arguments
+from outlast.tools.calling import in_thread
+from outlast.tools.tool import Tool
+
+T = TypeVar("T")
+
+
+async def on_app_loop(host: Host, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    errand = Errand(work, host.app_loop)
+    try:
+        return await asyncio.shield(errand.result)
+    except asyncio.CancelledError:
+        errand.stop()
+        raise
+
+
+async def validated(tool: Tool, arguments: str) -> dict[str, Any]:
+    """A user's tool may have validators of its own."""
+    given = parse_arguments(arguments)
+    return tool.validate(given) if tool.builtin else await in_thread(lambda: tool.validate(given))

@@ -1,0 +1,44 @@
+"""Making a command durable: into the store first, then a signal."""
+
+import asyncio
+import hashlib
+
+from outlast.client.backend import Backend
+from outlast.core.commands import Command
+from outlast.errors import UsageError
+from outlast.store.base import off_loop
+from outlast.store.runs import Sent, StoredRun
+
+
+class MessageConflictError(UsageError):
+    """A command id was used again for different content."""
+
+
+def earlier_sending(stored: StoredRun, command: Command, *, keep: bool) -> tuple[int, bool]:
+    """For an id that the caller chose: the version after which the command lands, and whether it is already durable.
+
+    With `keep`, the id is bound to this content from now on.
+    """
+    content = command.model_dump_json(exclude={"by", "why", "sent_ns", "traceparent", "step"}, exclude_defaults=True)
+    mine = Sent(digest=hashlib.sha256(content.encode()).hexdigest(), after_version=stored.checkpoints.newest_version())
+    first = stored.first_sent(command.id, mine) if keep else stored.sent(command.id) or mine
+    if first.digest != mine.digest:
+        raise MessageConflictError(
+            f"Run {stored.record.run} has had another message or command with the id {command.id}. Use a new id."
+        )
+    return first.after_version, first is not mine and was_sent(stored, command.id)
+
+
+def was_sent(stored: StoredRun, command_id: str) -> bool:
+    in_inbox = any(each.id == command_id for each in stored.commands())
+    return in_inbox or command_id in stored.checkpoints.load().state.applied
+
+
+async def deliver(backend: Backend, stored: StoredRun, command: Command, *, is_durable: bool = False) -> None:
+    async def both() -> None:
+        if not is_durable:
+            await off_loop(stored.put_command, command)
+        await backend.signal(stored.record, command.type, command.id)
+
+    await backend.connection()  # If the server cannot be reached, nothing is left half accepted.
+    await asyncio.shield(both())

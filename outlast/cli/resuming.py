@@ -47,8 +47,8 @@ async def _wake(run: Run, service: Service) -> None:
         service.load((await run._stored()).record)
     description = await run._backend.describe(run.id)
     stored = await run._stored()
-    is_lost = description is None or not is_open(description) or await parked_because(description, stored.record)
-    is_lost = is_lost or (status.is_active and description is not None and is_at_rest(description))
+    is_lost = description is None or not is_open(description) or (status.is_active and is_at_rest(description))
+    is_lost = is_lost or bool(await parked_because(description, stored.record))
     # A run that is to pause reads `running` until its steps end. A stored command may have lost its signal.
     if is_lost or status.unapplied_commands or (await off_loop(stored.checkpoints.load)).state.head.paused:
         await run.resume()

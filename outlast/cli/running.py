@@ -11,7 +11,6 @@ from outlast.cli.screen import err, out
 from outlast.cli.serving import Service, attend, introduce
 from outlast.client import Client, Run
 from outlast.client.client import checked_id, new_record
-from outlast.client.run import was_sent
 from outlast.client.sending import MessageConflictError, was_sent
 from outlast.core.commands import Command
 from outlast.core.state import RunRecord

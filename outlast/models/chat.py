@@ -10,7 +10,7 @@ from outlast.models.base import ModelRequest
 from outlast.models.events import Event
 from outlast.models.failures import BrokenReplyError
 from outlast.models.reader import Draft, Kind, Reader, count, json_text, label, obj, objs, string
-from outlast.models.wire import EMPTY, Content, Encoded, Wire, dumps, tool_arguments, tool_name, tool_schema
+from outlast.models.wire import EMPTY, Content, Encoded, Wire, dumps, lowered, tool_arguments, tool_name, tool_schema
 
 _FAILED = {"error", "abort", "aborted", "cancelled", "network_error", "insufficient_system_resource"}
 
@@ -168,7 +168,7 @@ class ChatWire(Wire):
             }
             for tool in request.tools
         ]
-        params = dict(self.params)
+        params = lowered(self.params, request.max_output_tokens)
         if not tools:  # OpenAI refuses these two in a request with no tools.
             params.pop("tool_choice", None)
             params.pop("parallel_tool_calls", None)

@@ -1,6 +1,7 @@
 """Anthropic's Messages protocol."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from outlast.core.base import MIB
@@ -9,10 +10,11 @@ from outlast.models.attachments import PDF, Attachment
 from outlast.models.base import ModelRequest
 from outlast.models.events import Event
 from outlast.models.reader import Draft, Kind, Reader, count, json_text, label, obj, objs, string
-from outlast.models.wire import EMPTY, Content, Encoded, Wire, dumps, tool_arguments, tool_name, tool_schema
+from outlast.models.wire import EMPTY, Content, Encoded, Wire, dumps, lowered, tool_arguments, tool_name, tool_schema
 
 _MAX_TOKENS = 32_000
 _MIN_ANSWER_TOKENS = 8_000
+_MIN_THINKING_TOKENS = 1024
 _BLOCKS: dict[str, Kind] = {
     "text": "text",
     "thinking": "reasoning",
@@ -122,32 +124,46 @@ class MessagesWire(Wire):
 
     def body(self, request: ModelRequest) -> bytes:
         turns: list[Turn] = []
+        # The turn and the block that each message ends with.
+        ends: list[tuple[int, int]] = []
         for role, blocks, _ in self.conversation(request):
             if turns and turns[-1][0] == role:
                 turns[-1][1].extend(blocks)
             else:
                 turns.append((role, list(blocks)))
+            ends.append((len(turns) - 1, len(turns[-1][1]) - 1))
         system: list[dict[str, Any]] = [{"type": "text", "text": request.prompt}] if request.prompt.strip() else []
         tools: list[dict[str, Any]] = [
             {"name": tool.name, "description": tool.description, "input_schema": tool_schema(tool)}
             for tool in request.tools
         ]
-        params = dict(self.params)
+        params = lowered({"max_tokens": default_max_tokens(self.params), **self.params}, request.max_output_tokens)
         if mark := params.pop("cache_control", {"type": "ephemeral"}):
             for block in (system or tools)[-1:]:
                 block["cache_control"] = mark
             # The last mark writes the cache. The one before it is where the previous request wrote, which the
             # server would not look back to after a reply with many calls.
-            for _, marked in turns[-1:] + turns[-3:-2]:
-                marked[-1] = b'%b,"cache_control":%b}' % (marked[-1][:-1], dumps(mark))
+            for turn, at in _cache_points(ends[: self._lasting(request)]):
+                turns[turn][1][at] = b'%b,"cache_control":%b}' % (turns[turn][1][at][:-1], dumps(mark))
         thinking = obj(params.get("thinking"))
         if thinking.get("type") == "enabled" and _began_without_thinking(turns):
             del params["thinking"]
+        elif thinking and request.max_output_tokens:
+            params["thinking"] = fit_thinking(thinking, params["max_tokens"])
         if not tools:
             params.pop("tool_choice", None)
-        max_tokens = max(_MAX_TOKENS, count(thinking.get("budget_tokens")) + _MIN_ANSWER_TOKENS)
         items = [b'{"role":"%b","content":[%b]}' % (role.encode(), b",".join(blocks)) for role, blocks in turns]
-        return self.join({"max_tokens": max_tokens, "system": system, "tools": tools}, params, "messages", items)
+        defaults = {"max_tokens": None, "thinking": None, "system": system, "tools": tools}
+        return self.join(defaults, params, "messages", items)
+
+    def _lasting(self, request: ModelRequest) -> int | None:
+        """How many of the conversation's items the next request will begin with. None is all."""
+        if not request.volatile:
+            return None
+        lasting = request.messages[: -request.volatile]
+        # The `Continue.` that would end them is not in this request.
+        ends_open = not lasting or lasting[-1].role == "assistant"
+        return sum(1 for _ in self.conversation(replace(request, messages=lasting))) - ends_open
 
     def encode(self, message: Message, content: Content) -> Encoded:
         if message.role == "assistant":
@@ -172,6 +188,26 @@ class MessagesWire(Wire):
         if not blocks or blocks[-1]["type"].endswith("thinking"):  # A message may not end with thinking.
             blocks.append(_block(EMPTY))
         return blocks
+
+
+def default_max_tokens(params: Mapping[str, Any]) -> int:
+    return max(_MAX_TOKENS, count(obj(params.get("thinking")).get("budget_tokens")) + _MIN_ANSWER_TOKENS)
+
+
+def fit_thinking(thinking: Mapping[str, Any], max_tokens: object) -> Mapping[str, Any] | None:
+    """A budget must be below `max_tokens`, and has a minimum. None means that there is no room to think."""
+    limit = count(max_tokens)
+    if not limit or count(thinking.get("budget_tokens")) < limit:
+        return thinking
+    return {**thinking, "budget_tokens": limit // 2} if limit // 2 >= _MIN_THINKING_TOKENS else None
+
+
+def _cache_points(ends: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The last of `ends`, and the last before the newest reply. Turns alternate, so a reply's number is odd."""
+    if not ends:
+        return []
+    newest_reply = ends[-1][0] - 1 + ends[-1][0] % 2
+    return [ends[-1], *[end for end in ends if end[0] < newest_reply][-1:]]
 
 
 def _began_without_thinking(turns: list[Turn]) -> bool:

@@ -12,8 +12,18 @@ from outlast.core.text import one_line
 from outlast.errors import UsageError
 
 SCRIPTED = "scripted"
+PYDANTIC_AI = "pydantic-ai"
 _OLLAMA_PORT = 11434
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_OTHER_KEY_ENVS = {
+    "anthropic": ("ANTHROPIC_AUTH_TOKEN",),
+    "azure": ("AZURE_OPENAI_API_KEY",),
+    "bedrock": ("AWS_BEARER_TOKEN_BEDROCK", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+    "cohere": ("CO_API_KEY",),
+    "gateway": ("PYDANTIC_AI_GATEWAY_API_KEY",),
+    "google": ("GEMINI_API_KEY",),
+    "huggingface": ("HF_TOKEN",),
+}
 
 
 @dataclass(frozen=True)
@@ -46,7 +56,7 @@ def split_name(name: str) -> tuple[str, str]:
     """The provider and the model in `provider:model`. Raises UsageError, with a likely name."""
     given, colon, model = (piece.strip() for piece in name.partition(":"))
     provider = given.lower().replace("_", "-")
-    known = [*PROVIDERS, SCRIPTED]
+    known = [*PROVIDERS, PYDANTIC_AI, SCRIPTED]
     if provider not in known or not colon:
         problem = f"has the unknown provider {one_line(given, 40)!r}" if colon else "is not written as provider:model"
         raise UsageError(
@@ -58,11 +68,17 @@ def split_name(name: str) -> tuple[str, str]:
     return provider, model
 
 
+def pydantic_ai_key_envs(name: str) -> tuple[str, ...]:
+    """Where the provider in `pydantic-ai:provider:model` is likely to read a key, going by its name."""
+    family = re.split(r"[-/:]", name.partition(":")[2].strip().lower())[0]
+    return (re.sub(r"\W", "_", family).upper() + "_API_KEY", *_OTHER_KEY_ENVS.get(family, ()))
+
+
 def _suggest(name: str) -> str:
     head, *rest = re.split(r"\s*[:/]\s*", name, maxsplit=1)
     if ":" in name and re.search(r"\d", head):
         return f"ollama:{name}"  # A name with a tag, such as llama3:8b.
-    if close := difflib.get_close_matches(head.lower(), [*PROVIDERS, SCRIPTED], n=1, cutoff=0.7):
+    if close := difflib.get_close_matches(head.lower(), [*PROVIDERS, PYDANTIC_AI, SCRIPTED], n=1, cutoff=0.7):
         return f"{close[0]}:{rest[0] if rest else 'echo' if close[0] == SCRIPTED else 'MODEL'}"
     model = rest[0] if ":" in name else name
     return f"{'anthropic' if 'claude' in name.lower() else 'openai'}:{model or 'MODEL'}"

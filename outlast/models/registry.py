@@ -9,7 +9,8 @@ from outlast.errors import UsageError
 from outlast.models.base import Model
 from outlast.models.chat import ChatWire, OllamaWire
 from outlast.models.messages import MessagesWire
-from outlast.models.providers import SCRIPTED, Endpoint, split_name
+from outlast.models.providers import PYDANTIC_AI, SCRIPTED, Endpoint, pydantic_ai_key_envs, split_name
+from outlast.models.pydantic_ai import PydanticAiModel, check_installed
 from outlast.models.remote import RemoteModel
 from outlast.models.responses import ResponsesWire
 from outlast.models.scripted import ScriptedModel, ScriptFile, echo
@@ -30,6 +31,9 @@ def make_model(spec: ModelSpec, api_key: Callable[[Mapping[str, Any]], str] | No
     if provider == SCRIPTED:
         return ScriptedModel(_script(model), name=f"{SCRIPTED}:{model or 'echo'}")
     _check_params(spec)
+    if provider == PYDANTIC_AI:
+        _check_pydantic_ai(spec, has_key=api_key is not None)
+        return PydanticAiModel(model, spec.params)
     return RemoteModel(Endpoint(spec, provider, model), _WIRES[provider](model, spec.params), api_key)
 
 
@@ -41,6 +45,10 @@ def check_model(spec: ModelSpec, *, has_key: bool = False) -> None:
             script.read()
         return
     _check_params(spec)
+    if provider == PYDANTIC_AI:
+        _check_pydantic_ai(spec, has_key=has_key)
+        check_installed(spec.name)
+        return
     endpoint = Endpoint(spec, provider, model)
     endpoint.url()
     if not has_key:
@@ -52,12 +60,24 @@ def secret_names(spec: ModelSpec) -> frozenset[str]:
     provider, model = split_name(spec.name)
     if provider == SCRIPTED:
         return frozenset()
+    if provider == PYDANTIC_AI:
+        return frozenset(pydantic_ai_key_envs(spec.name))
     endpoint = Endpoint(spec, provider, model)
     return frozenset(endpoint.key_envs + endpoint.provider.key_envs)
 
 
 def _script(model: str) -> Callable[..., Any]:
     return echo if model.lower() in ("", "echo") else ScriptFile(model)
+
+
+def _check_pydantic_ai(spec: ModelSpec, *, has_key: bool) -> None:
+    """Ignoring one of these would send the conversation to another address, or bill another account."""
+    for name, given in (("base_url", spec.base_url), ("api_key_env", spec.api_key_env), ("api_key", has_key)):
+        if given:
+            raise UsageError(
+                f"{spec.name}: `{name}` does not apply, since Pydantic AI finds the address and the key. "
+                "Set its provider's variables, or give the agent a Pydantic AI model object."
+            )
 
 
 def _check_params(spec: ModelSpec) -> None:

@@ -9,7 +9,7 @@ from outlast.models.base import ModelRequest
 from outlast.models.events import Event
 from outlast.models.failures import BrokenReplyError, ServerError
 from outlast.models.reader import Draft, Kind, Reader, count, json_text, label, obj, objs, string
-from outlast.models.wire import EMPTY, Content, Encoded, Wire, dumps, tool_arguments, tool_name, tool_schema
+from outlast.models.wire import EMPTY, Content, Encoded, Wire, dumps, lowered, tool_arguments, tool_name, tool_schema
 
 _ITEMS: dict[str, Kind] = {"message": "text", "reasoning": "reasoning", "function_call": "arguments"}
 _DELTAS: dict[str, Kind] = {
@@ -150,7 +150,7 @@ class ResponsesWire(Wire):
             "include": ["reasoning.encrypted_content"],
         }
         items = [item for encoded in self.conversation(request) for item in encoded.items]
-        return self.join(defaults, self.params, "input", items)
+        return self.join(defaults, lowered(self.params, request.max_output_tokens), "input", items)
 
     def encode(self, message: Message, content: Content) -> Encoded:
         items: list[dict[str, Any]]

@@ -18,6 +18,7 @@ _DELTAS_PER_PART = 4
 _CHARS_PER_TOKEN = 4
 _TOKENS_PER_EARLIER_MESSAGE = 50
 _TYPE_NAMES: dict[type, str] = {str: "text", list: "a list", dict: "an object"}
+_SUMMARY = Reply(parts=(Text(text="Earlier, the conversation followed its script."),))
 _EXAMPLE = '[{"text": "...", "calls": [{"name": "shell", "arguments": {...}}]}, "final text"]'
 
 
@@ -123,6 +124,8 @@ def _fields(value: object, where: str, /, **types: type) -> dict[str, Any]:
 
 
 def _pick(replies: Sequence[Reply], request: ModelRequest, name: str) -> Reply:
+    if request.purpose == "compaction":  # A script cannot foresee when one is due.
+        return _SUMMARY
     if request.replies >= len(replies):
         raise ModelError(
             f"{name} has run out: the run needs reply {request.replies + 1}, and the script has {len(replies)}. "

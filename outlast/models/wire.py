@@ -45,6 +45,18 @@ def tool_schema(tool: ToolSpec) -> dict[str, Any]:
     return {"type": "object", "properties": {}, **tool.parameters}
 
 
+def output_limit(params: Mapping[str, Any]) -> int:
+    return max(count(params.get(name)) for name in _OUTPUT_LIMITS)
+
+
+def lowered(params: Mapping[str, Any], limit: int | None) -> dict[str, Any]:
+    """`params` with no output limit above `limit`. None is added: servers differ in which name they take."""
+    return {
+        name: limit if limit and name in _OUTPUT_LIMITS and count(value) > limit else value
+        for name, value in params.items()
+    }
+
+
 class Encoded(NamedTuple):
     role: str
     items: Sequence[bytes]
@@ -98,7 +110,7 @@ class Wire(ABC):
 
     def reader(self, request: ModelRequest) -> Reader:
         reader = self.reader_type(self.protocol, self.model, {tool.name for tool in request.tools})
-        reader.max_output_tokens = max(count(self.params.get(name)) for name in _OUTPUT_LIMITS)
+        reader.max_output_tokens = output_limit(lowered(self.params, request.max_output_tokens))
         return reader
 
     def native(self, part: Text | Reasoning | ToolCall) -> dict[str, Any] | None:

@@ -1,0 +1,83 @@
+"""What is known of a model without asking it: its window, its output limit and its price.
+
+The figures are those bundled with genai-prices. The first look-up imports them, which takes about a second.
+"""
+
+from contextlib import suppress
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from outlast.core.content import Usage
+from outlast.core.spec import DEFAULT_WINDOW_TOKENS, ModelSpec
+from outlast.models.messages import default_max_tokens
+from outlast.models.providers import PYDANTIC_AI, SCRIPTED
+from outlast.models.wire import output_limit
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, Provider
+
+_OLLAMA_WINDOW_TOKENS = 32_000
+_FREE = (SCRIPTED, "ollama")
+
+
+def window_of(spec: ModelSpec, model: object | None = None) -> int:
+    """Tokens of input and output together."""
+    if spec.window:
+        return spec.window
+    if isinstance(own := getattr(model, "window", None), int) and own > 0:
+        return own
+    if (listed := _listed(spec.name, spec.base_url)) and listed[1].context_window:
+        return listed[1].context_window
+    return _OLLAMA_WINDOW_TOKENS if _split(spec.name)[0] == "ollama" else DEFAULT_WINDOW_TOKENS
+
+
+def output_limit_of(spec: ModelSpec) -> int:
+    """The output tokens that a request of this model asks for, or 0 if it names no limit."""
+    defaults = {"max_tokens": default_max_tokens(spec.params)} if _split(spec.name)[0] == "anthropic" else {}
+    return output_limit(defaults | spec.params)
+
+
+def has_price(spec: ModelSpec) -> bool:
+    if spec.usd_per_million is not None or _split(spec.name)[0] in _FREE:
+        return True
+    return _listed(spec.name, spec.base_url) is not None
+
+
+def cost_usd(spec: ModelSpec, usage: Usage) -> float:
+    """The price of one call, or 0 if it is not known. Not for a sum of calls: a price may rise with a call's size."""
+    if spec.usd_per_million is not None:
+        input_usd, output_usd = spec.usd_per_million
+        return (usage.input_tokens * input_usd + usage.output_tokens * output_usd) / 1e6
+    if not (listed := _listed(spec.name, spec.base_url)):
+        return 0.0
+    import genai_prices
+
+    counts = dict(usage)
+    # Some servers leave cached tokens out of the input, and genai-prices refuses parts that exceed their whole.
+    if (cached := usage.cache_read_tokens + usage.cache_write_tokens) > usage.input_tokens:
+        counts["input_tokens"] += cached
+    provider, model = listed
+    return float(model.calc_price(genai_prices.Usage(**counts), provider).total_price)
+
+
+def _split(name: str) -> tuple[str, str]:
+    """Never raises, since a model object may have any name."""
+    provider, colon, model = (piece.strip() for piece in name.partition(":"))
+    return (provider.lower().replace("_", "-"), model) if colon else ("", provider)
+
+
+@lru_cache(maxsize=256)
+def _listed(name: str, base_url: str | None) -> "tuple[Provider, ModelInfo] | None":
+    provider, model = _split(name)
+    if provider == PYDANTIC_AI:
+        provider, model = _split(model)
+    if provider in _FREE:
+        return None
+    from genai_prices.data_snapshot import get_snapshot
+
+    # The address comes first: `openai:` with OpenRouter's address has OpenRouter's prices. The name alone comes last.
+    clues = [(None, base_url)] if base_url else []
+    for provider_id, url in [*clues, (provider.removesuffix("-responses") or None, None), (None, None)]:
+        with suppress(LookupError):
+            return get_snapshot().find_provider_model(model, None, provider_id, url)
+    return None

@@ -1,0 +1,240 @@
+"""One request to a Pydantic AI model: our messages as its own, and its stream and its errors as ours."""
+
+import json
+import os
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from typing import Any, cast
+
+from pydantic_ai import exceptions as errors
+from pydantic_ai import messages as ai
+from pydantic_ai.direct import model_request, model_request_stream
+from pydantic_ai.models import Model, ModelRequestParameters, infer_model
+from pydantic_ai.settings import ModelSettings
+from pydantic_ai.tools import ToolDefinition
+from pydantic_core import to_jsonable_python
+
+from outlast.core.content import FailureKind, Message, Native, Part, Reasoning, Reply, Text, ToolCall, ToolResult, Usage
+from outlast.core.text import clean, clean_json
+from outlast.models.attachments import IMAGES, PDF
+from outlast.models.base import Delta, ModelError, ModelRequest
+from outlast.models.failures import Attempt, ServerError
+from outlast.models.messages import MessagesWire, fit_thinking
+from outlast.models.providers import PYDANTIC_AI, pydantic_ai_key_envs
+from outlast.models.reader import json_text
+from outlast.models.wire import EMPTY, Content, lowered, tool_arguments, tool_name, tool_schema
+
+_KEPT = ("id", "signature", "provider_name", "provider_details")
+_KINDS: dict[type[Exception], FailureKind] = {
+    errors.ModelContextWindowExceededError: "overflow",
+    errors.ModelQuotaExceededError: "fatal",
+    errors.ModelRateLimitError: "rate_limit",
+}
+
+
+class Caller:
+    def __init__(self, name: str, model: Model | str, settings: Mapping[str, Any]) -> None:
+        self._name, self._settings = name, settings
+        self._model = infer_model(model)
+        self._client: Any = getattr(self._model, "client", None)
+        self._owned = isinstance(model, str)
+        if self._owned and hasattr(self._client, "max_retries"):
+            self._client.max_retries = 0  # The run retries, and shows that it is waiting.
+
+    async def aclose(self) -> None:
+        if self._owned:
+            async with self._model:  # Leaving closes the HTTP client that its provider made.
+                pass
+
+    async def stream(self, request: ModelRequest) -> AsyncGenerator[Delta | Reply]:
+        try:
+            try:
+                async for item in self._ask(request, IMAGES | {PDF}):
+                    yield item
+            except Exception as error:
+                # An attachment stays in the conversation, so one that is refused would fail every later request.
+                if not _blames_an_attachment(error):
+                    raise
+                async for item in self._ask(request, frozenset()):
+                    yield item
+        except ModelError:
+            raise
+        except Exception as error:
+            failure = self._failure(error)
+        else:
+            return
+        raise failure  # Outside the handler, so that it is not chained to the server's own words.
+
+    async def _ask(self, request: ModelRequest, carried: frozenset[str]) -> AsyncGenerator[Delta | Reply]:
+        messages = self._messages(request, Content(carried, MessagesWire.max_image_bytes))
+        tools = [
+            ToolDefinition(name=t.name, description=t.description, parameters_json_schema=tool_schema(t), strict=False)
+            for t in request.tools
+        ]
+        options: dict[str, Any] = {
+            "model_settings": self._limited(request.max_output_tokens),
+            "model_request_parameters": ModelRequestParameters(function_tools=tools),
+            "instrument": False,  # The run has a span for the call, and decides what content it may hold.
+        }
+        if not _streams(self._model):
+            yield self._reply(await model_request(self._model, messages, **options))
+            return
+        calls: dict[int, tuple[int, str]] = {}
+        async with model_request_stream(self._model, messages, **options) as response:
+            async for event in response:
+                if delta := _delta(event, calls):
+                    yield delta
+        yield self._reply(response.get())
+
+    def _limited(self, limit: int | None) -> ModelSettings:
+        settings = lowered({**(self._model.settings or {}), **self._settings}, limit)
+        if limit and "anthropic_thinking" in settings:
+            settings["anthropic_thinking"] = fit_thinking(settings["anthropic_thinking"], settings.get("max_tokens"))
+            settings["anthropic_thinking"] = settings["anthropic_thinking"] or {"type": "disabled"}
+        return cast(ModelSettings, settings)
+
+    def _messages(self, request: ModelRequest, content: Content) -> list[ai.ModelMessage]:
+        """Requests and responses alternate, beginning and ending with a request."""
+        found: list[ai.ModelMessage] = []
+        asked: list[ai.ModelRequestPart] = []
+        attached: list[ai.ModelRequestPart] = []
+        names: dict[str, str] = {}
+
+        def ask() -> None:
+            parts = [*asked, *attached] or [ai.UserPromptPart("Continue.")]
+            found.append(ai.ModelRequest(parts, instructions=(request.prompt.strip() and request.prompt) or None))
+            asked.clear()
+            attached.clear()
+
+        for message in request.messages:
+            if message.role == "assistant":
+                ask()
+                found.append(self._response(message))
+                names = {call.id: tool_name(call) for call in message.calls}
+            elif message.role == "user":
+                attached.append(_prompt(content.of(message.parts)))
+            for result in message.parts:
+                if isinstance(result, ToolResult):
+                    pieces = content.of_result(result)
+                    text = "\n".join(piece if isinstance(piece, str) else "[Attached below.]" for piece in pieces)
+                    outcome: Any = "failed" if result.is_error else "success"
+                    asked.append(ai.ToolReturnPart(names[result.call], text, result.call, outcome=outcome))
+                    if files := [piece for piece in pieces if not isinstance(piece, str)]:
+                        attached.append(_prompt([f"[Attached to the result of tool call {result.call}:]", *files]))
+        ask()
+        return found
+
+    def _response(self, message: Message) -> ai.ModelResponse:
+        parts: list[ai.ModelResponsePart] = []
+        provider = None
+        for part in message.parts:
+            kept = self._kept(part)
+            provider = kept.get("provider_name", provider)
+            if isinstance(part, Reasoning) and kept:
+                parts.append(ai.ThinkingPart(part.text, **kept))
+            elif isinstance(part, Text) and part.text.strip():
+                parts.append(ai.TextPart(part.text, **kept))
+            elif isinstance(part, ToolCall):
+                parts.append(ai.ToolCallPart(tool_name(part), tool_arguments(part), part.id, **kept))
+        if not parts or isinstance(parts[-1], ai.ThinkingPart):
+            parts.append(ai.TextPart(EMPTY))
+        return ai.ModelResponse(parts, provider_name=provider, model_name=provider and self._model.model_name)
+
+    def _kept(self, part: Part) -> dict[str, Any]:
+        """What this model asked to have back. Another model's signatures would be refused."""
+        native: Native | None = getattr(part, "native", None)
+        if native is None or native.protocol != PYDANTIC_AI or native.data.get("model") != self._name:
+            return {}
+        return {key: value for key, value in native.data.items() if key in _KEPT}
+
+    def _reply(self, response: ai.ModelResponse) -> Reply:
+        if response.finish_reason == "error" or response.state != "complete":
+            raise self._attempt().broken("was ended early by the server")
+        parts: list[Text | Reasoning | ToolCall] = []
+        for part in response.parts:
+            kept = {key: value for key in _KEPT if (value := getattr(part, key, None))}
+            data = clean_json(to_jsonable_python({"model": self._name, **kept}, bytes_mode="base64", fallback=str))
+            native = Native(protocol=PYDANTIC_AI, data=data) if kept else None
+            if isinstance(part, ai.TextPart) and part.content:
+                parts.append(Text(text=part.content, native=native))
+            elif isinstance(part, ai.ThinkingPart):
+                parts.append(Reasoning(text=part.content, native=native))
+            elif isinstance(part, ai.ToolCallPart):
+                # Empty arguments that were cut off would pass for a whole call that takes none.
+                empty = "{" if response.finish_reason == "length" and part is response.parts[-1] else "{}"
+                parts.append(ToolCall(name=part.tool_name, arguments=json_text(part.args) or empty, native=native))
+        usage = Usage(**{name: getattr(response.usage, name) for name in Usage.model_fields})
+        finish: Any = {"length": "length", "content_filter": "refusal"}.get(response.finish_reason or "", "stop")
+        return Reply(parts=tuple(parts), usage=usage, finish=finish)
+
+    def _attempt(self) -> Attempt:
+        variables = [name for name in pydantic_ai_key_envs(self._name) if os.environ.get(name)]
+        key = getattr(self._client, "api_key", None) or (os.environ[variables[0]] if variables else "")
+        url = str(self._model.base_url or "its provider").partition("?")[0]
+        host = url.rpartition("@")[2]
+        return Attempt(self._name, host, "its Pydantic AI provider", key if isinstance(key, str) else "")
+
+    def _failure(self, error: BaseException) -> ModelError:
+        while isinstance(error, BaseExceptionGroup):  # From a FallbackModel.
+            error = error.exceptions[-1]
+        attempt = self._attempt()
+        if isinstance(error, errors.ModelAPIError) and (said := _server_error(error)):
+            failure = attempt.refused(said)
+            kind = next((kind for cause, kind in _KINDS.items() if isinstance(error, cause)), failure.kind)
+            kind = failure.kind if kind == "rate_limit" and failure.kind in ("overflow", "fatal") else kind
+            return ModelError(str(failure), kind, failure.retry_after_s or error.retry_after)
+        if isinstance(error, errors.ModelConnectionError | OSError) or _is_from_the_network(error):
+            return attempt.unreachable(error)
+        kind = next((kind for cause, kind in _KINDS.items() if isinstance(error, cause)), "transient")
+        passing = errors.ModelAPIError | errors.UnexpectedModelBehavior | json.JSONDecodeError
+        if isinstance(error, errors.ModelRequestRejectedError | errors.ContentFilterError) and kind == "transient":
+            kind = "fatal"
+        failure = attempt.broken(f"failed with {type(error).__name__}: {error}")
+        return ModelError(
+            str(failure), kind if isinstance(error, passing) else "fatal", getattr(error, "retry_after", None)
+        )
+
+
+def _streams(model: Model) -> bool:
+    if hasattr(model, "stream_function"):  # A FunctionModel streams only if it was given a function for that.
+        return model.stream_function is not None
+    return type(model).request_stream is not Model.request_stream
+
+
+def _prompt(pieces: Iterable[Any]) -> ai.UserPromptPart:
+    items = [p if isinstance(p, str) else ai.BinaryContent(p.data, media_type=p.media_type) for p in pieces]
+    return ai.UserPromptPart(items[0] if len(items) == 1 and isinstance(items[0], str) else items)
+
+
+def _delta(event: object, calls: dict[int, tuple[int, str]]) -> Delta | None:
+    """`calls` holds the number and the name of each tool call so far, by its place among the parts."""
+    if not isinstance(event, ai.PartStartEvent | ai.PartDeltaEvent):
+        return None
+    match event.part if isinstance(event, ai.PartStartEvent) else event.delta:
+        case ai.TextPart(content=text) | ai.TextPartDelta(content_delta=text) if text:
+            return Delta(clean(text))
+        case ai.ThinkingPart(content=thought) | ai.ThinkingPartDelta(content_delta=thought) if thought:
+            return Delta(clean(thought), "reasoning")
+        case ai.ToolCallPart(tool_name=name, args=arguments):
+            number, _ = calls.setdefault(event.index, (len(calls), clean(name)))
+            return Delta(clean(json_text(arguments or None)), "arguments", number, clean(name))
+        case ai.ToolCallPartDelta(args_delta=arguments) if arguments and event.index in calls:
+            return Delta(clean(json_text(arguments)), "arguments", *calls[event.index])
+    return None
+
+
+def _server_error(error: errors.ModelAPIError) -> ServerError | None:
+    if isinstance(error, errors.ModelHTTPError):
+        return ServerError(error.body, error.status_code if error.status_code >= 300 else None, error.headers)
+    return ServerError(error.body) if error.body and error.in_stream else None
+
+
+def _blames_an_attachment(error: Exception) -> bool:
+    if isinstance(error, errors.ModelHTTPError):
+        return not error.in_stream and ServerError(error.body, error.status_code).blames_an_attachment
+    refused = isinstance(error, errors.UserError | NotImplementedError)
+    return refused and ServerError(str(error), 400).blames_an_attachment
+
+
+def _is_from_the_network(error: BaseException) -> bool:
+    """Providers use several HTTP libraries, and some let its errors through."""
+    return any(kind.__name__ in ("TransportError", "APIConnectionError") for kind in type(error).__mro__)

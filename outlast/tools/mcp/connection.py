@@ -1,0 +1,310 @@
+"""One connection to a server, held open by a task of its own.
+
+The question at every failure is whether the server can have run the call. Only where it cannot is the failure a
+ToolError. Anything else is a NoResultError, and the call is not sent again.
+"""
+
+import asyncio
+import logging
+import math
+import os
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextvars import Context, ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+import httpx2
+from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
+
+from outlast.core.base import MAX_OUTPUT_BYTES
+from outlast.core.text import clean, one_line
+from outlast.tools.context import ToolContext, ToolError
+from outlast.tools.guard import Guard, marked
+from outlast.tools.mcp.server import StaleError
+from outlast.tools.mcp.settings import Access, ServerSettings
+
+ANSWER_TIMEOUT_S = 60.0
+"""To start or reach a server, and to list its tools. `npx` may have to download it first."""
+MAX_PAGES = 200
+_CLOSE_TIMEOUT_S = 3
+_STDERR_BYTES = 16_384
+_SHOWN_STDERR_CHARS = 1000
+_INHERITED = ("LANG", "LC_ALL", "TZ", "TMPDIR", "SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS")
+_REFUSED_CODES = (types.METHOD_NOT_FOUND, types.INVALID_PARAMS)
+_REFUSED_STATUSES = (400, 401, 403, 404, 405, 406, 407, 413, 415, 429, 431)
+
+
+class NoResultError(Exception):
+    """A call was sent, and nothing says whether it ran."""
+
+
+@dataclass
+class _Exchange:
+    """The HTTP answer to a request. The SDK's errors do not tell a refusal from a failure half-way."""
+
+    status: int = 0
+    in_session: bool = False
+
+
+_exchange: ContextVar[_Exchange | None] = ContextVar("outlast_mcp_exchange", default=None)
+"""The SDK sends each request in its caller's context."""
+
+# These log tracebacks that quote a server's raw output, which may hold a secret.
+for _name in ("mcp.client.stdio", "mcp.client.streamable_http", "client"):
+    logging.getLogger(_name).addFilter(lambda _: _exchange.get() is None)
+
+
+async def _note_response(response: httpx2.Response) -> None:
+    if response.request.method == "POST" and (exchange := _exchange.get()):
+        exchange.status, exchange.in_session = response.status_code, MCP_SESSION_ID in response.request.headers
+
+
+class Connection:
+    def __init__(self, settings: ServerSettings, access: Access, guard: Guard) -> None:
+        self._settings, self.access = settings, access
+        self.offers: list[dict[str, Any]] = []
+        self.usable = True
+        self._users = 0
+        self._client: Client | None = None
+        self._failure = f"{settings.label} was closed before it answered."
+        self._settled = asyncio.Event()
+        self._scope = anyio.CancelScope()
+        self._stderr = _Stderr()
+        # In a clean context the process belongs to no step, and holds on to no run.
+        self.task = asyncio.create_task(self._hold(guard), name="outlast-mcp", context=Context())
+
+    @asynccontextmanager
+    async def use(self) -> AsyncIterator[None]:
+        self._users += 1
+        try:
+            await self._settled.wait()
+            if self._client is None:
+                raise ToolError(self._failure)
+            yield
+        finally:
+            self._users -= 1
+            if not self.usable:
+                self.retire()
+
+    def retire(self) -> None:
+        """Take no new calls, and close once those in flight have ended."""
+        self.usable = False
+        if not self._users:
+            self.close()
+
+    def close(self) -> None:
+        self.usable = False
+        self._scope.cancel()
+
+    async def list_tools(self) -> list[dict[str, Any]]:
+        assert self._client is not None
+        found: dict[str, dict[str, Any]] = {}
+        cursor = None
+        token = _exchange.set(exchange := _Exchange())
+        try:
+            async with asyncio.timeout(ANSWER_TIMEOUT_S):
+                for _ in range(MAX_PAGES):
+                    params = types.PaginatedRequestParams(cursor=cursor) if cursor else None
+                    page = await self._client.session.list_tools(params=params)
+                    found |= {tool.name: _plain(tool) for tool in page.tools}
+                    if not (cursor := page.next_cursor):
+                        self.offers = list(found.values())
+                        return self.offers
+        except Exception as error:
+            self.usable = False
+            problem = await self._explain("did not list its tools", error, exchange)
+            raise (ToolError if isinstance(error, TimeoutError) else StaleError)(problem) from None
+        finally:
+            _exchange.reset(token)
+        raise ToolError(f"{self._settings.label} lists more than {MAX_PAGES} pages of tools. Check its paging.")
+
+    async def call_tool(self, name: str, arguments: dict[str, Any], ctx: ToolContext) -> dict[str, Any]:
+        async def report(progress: float, total: float | None, message: str | None) -> None:
+            if math.isfinite(progress):
+                ctx.progress(progress, total if total and math.isfinite(total) else None)
+            if message:
+                ctx.output(f"{self.access.redact(clean(message))}\n")
+
+        assert self._client is not None
+        if self._scope.cancel_called:
+            raise StaleError(f"{self._settings.label} closed the connection before the call was sent.")
+        token = _exchange.set(exchange := _Exchange())
+        try:
+            # Not `Client.call_tool`, which sends a call again in some cases.
+            result = await self._client.session.call_tool(
+                name, arguments, progress_callback=report, allow_input_required=True
+            )
+        except Exception as error:
+            raise await self._judge(error, exchange) from None
+        finally:
+            _exchange.reset(token)
+        if not isinstance(result, types.CallToolResult):
+            raise ToolError(f"{self._settings.label} wants more input for this call, which a run cannot give it.")
+        return _plain(result)
+
+    async def _judge(self, error: Exception, exchange: _Exchange) -> Exception:
+        code = error.code if isinstance(error, MCPError) else None
+        # After an answer has begun, a failure to connect is that of an attempt to read the rest.
+        unsent = not exchange.status and isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
+        forgotten = exchange.in_session and exchange.status in (400, 404)
+        if unsent or forgotten or code == types.CONNECTION_CLOSED:
+            self.usable = False
+        if unsent or exchange.status in _REFUSED_STATUSES:
+            return (StaleError if forgotten else ToolError)(
+                await self._explain("did not take the call", error, exchange)
+            )
+        # Over HTTP the SDK also says "invalid request" of an answer that it cannot read.
+        if code in _REFUSED_CODES or (code == types.INVALID_REQUEST and not self._settings.url):
+            return ToolError(f"{self._settings.label} refused the call: {self._safe(error)}")
+        said = await self._last_words() if self._scope.cancel_called else ""
+        status = f"HTTP {exchange.status}: " if exchange.status >= 300 else ""
+        return NoResultError(f"{self._settings.label} gave no result ({status}{self._safe(error)}).{said}")
+
+    async def _hold(self, guard: Guard) -> None:
+        _exchange.set(exchange := _Exchange())
+        failure: Exception | None = None
+        try:
+            with guard.step(), self._scope:
+                self._scope.deadline = anyio.current_time() + ANSWER_TIMEOUT_S
+                async with Client(self._transport(), cache=None, validate_tool_results=False) as self._client:
+                    self._scope.deadline = math.inf
+                    self._settled.set()
+                    await anyio.sleep_forever()
+            if anyio.current_time() >= self._scope.deadline:
+                failure = TimeoutError()
+            elif self._client is None:
+                failure = ConnectionError("the connection closed")
+        except Exception as error:
+            failure = error
+        finally:
+            self.close()
+            if failure and self._client is None:
+                what = "cannot be reached" if self._settings.url else "did not start"
+                self._failure = await self._explain(what, failure, exchange)
+            self._settled.set()
+
+    @asynccontextmanager
+    async def _transport(self) -> AsyncIterator[Any]:
+        settings, values = self._settings, dict(self.access.values)
+        async with AsyncExitStack() as stack:
+            if settings.url:
+                client = await asyncio.to_thread(_http_client, values)  # It reads the certificates.
+                stack.push_async_callback(_close_client, client)
+                transport = streamable_http_client(
+                    settings.url,
+                    http_client=client,
+                    max_sse_event_size=2 * MAX_OUTPUT_BYTES,
+                    keep_open_on_network_error=True,
+                )
+                read, write = await stack.enter_async_context(transport)
+            else:
+                program, *arguments = settings.command
+                env = {name: os.environ[name] for name in _INHERITED if name in os.environ} | values
+                server = StdioServerParameters(
+                    command=os.path.expanduser(program), args=arguments, env=dict(marked(env)), cwd=settings.cwd
+                )
+                with os.fdopen(self._stderr.open(), "w") as errlog:
+                    read, write = await stack.enter_async_context(stdio_client(server, errlog))
+            yield _Watched(read, self._ended), write
+
+    def _ended(self) -> None:
+        if self._client is not None:  # While connecting, the SDK raises an error that says more.
+            self.close()
+
+    async def _explain(self, what: str, error: BaseException, exchange: _Exchange) -> str:
+        settings = self._settings
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        cause = self._safe(error.__cause__ if isinstance(error.__cause__, httpx2.RequestError) else error)
+        if isinstance(error, TimeoutError):
+            cause = f"no answer in {ANSWER_TIMEOUT_S:g} s"
+        if settings.url:
+            cause = f"HTTP {exchange.status}: {cause}" if exchange.status >= 300 else cause
+            fix = f"Check that {settings.url.partition('?')[0]} is running, and speaks streamable HTTP."
+            fix = "Check its `headers`." if exchange.status in (401, 403) else fix
+        elif not settings.cwd.is_dir():
+            cause, fix = f"there is no folder {settings.cwd}", "Check its `cwd`."
+        elif isinstance(error, FileNotFoundError):
+            cause, fix = f"{one_line(settings.command[0], 200)} was not found", "Install it, or check its `command`."
+        else:
+            fix = "Check its `command` and `env`."
+        return f"{settings.label} {what} ({cause}). {fix}{await self._last_words()}"
+
+    def _safe(self, error: BaseException) -> str:
+        # Pydantic's message quotes the input cut short, and half a secret cannot be recognised.
+        text = (
+            "its answer is not valid MCP" if "validation error" in str(error) and "input_" in str(error) else str(error)
+        )
+        return one_line(self.access.redact(clean(text)), 1000).rstrip(".") or type(error).__name__
+
+    async def _last_words(self) -> str:
+        tail = " ".join(self.access.redact(await self._stderr.tail()).split())[-_SHOWN_STDERR_CHARS:]
+        return f" Its stderr ends: {one_line(tail, 2 * _SHOWN_STDERR_CHARS)}" if tail else ""
+
+
+def _plain(value: Any) -> dict[str, Any]:
+    plain: dict[str, Any] = value.model_dump(mode="json", by_alias=True, exclude_none=True)
+    return plain
+
+
+def _http_client(headers: dict[str, str]) -> httpx2.AsyncClient:
+    return httpx2.AsyncClient(
+        headers=headers,
+        timeout=httpx2.Timeout(None, connect=20),  # The run limits a call's time.
+        # A call sent on an idle connection just as the server drops it would be uncertain for no reason.
+        limits=httpx2.Limits(max_connections=None, keepalive_expiry=1),
+        event_hooks={"response": [_note_response]},
+    )
+
+
+async def _close_client(client: httpx2.AsyncClient) -> None:
+    with anyio.move_on_after(_CLOSE_TIMEOUT_S, shield=True):
+        await client.aclose()
+
+
+class _Watched:
+    """A read stream that reports its end. The SDK tells only the calls in flight, so an idle death would go unseen."""
+
+    def __init__(self, stream: Any, ended: Callable[[], None]) -> None:
+        self._stream, self._ended = stream, ended
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def __aiter__(self) -> Any:
+        return self._stream.__aiter__()
+
+    async def __aenter__(self) -> "_Watched":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._ended()
+        await self._stream.aclose()
+
+
+class _Stderr:
+    """Drains a server's stderr for as long as it lives, and keeps the end."""
+
+    def __init__(self) -> None:
+        self._kept = b""
+        self._reader: threading.Thread | None = None
+
+    def open(self) -> int:
+        source, sink = os.pipe()
+        self._reader = threading.Thread(target=self._drain, args=(source,), name="outlast-mcp-stderr", daemon=True)
+        self._reader.start()
+        return sink
+
+    async def tail(self) -> str:
+        if self._reader:
+            await asyncio.to_thread(self._reader.join, 0.2)
+        return self._kept.decode(errors="replace")
+
+    def _drain(self, source: int) -> None:
+        with suppress(OSError), open(source, "rb", buffering=0) as pipe:
+            while chunk := pipe.read(_STDERR_BYTES):
+                self._kept = (self._kept + chunk)[-_STDERR_BYTES:]

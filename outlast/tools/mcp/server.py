@@ -1,0 +1,167 @@
+"""An MCP server as a source of tools, and the connections that a worker keeps to it."""
+
+import asyncio
+import importlib
+import threading
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from outlast.core.content import Content, Text
+from outlast.core.spec import ToolSpec
+from outlast.errors import OutlastError, UsageError
+from outlast.tools.calling import in_thread, is_async
+from outlast.tools.context import ToolContext, ToolError
+from outlast.tools.guard import Guard
+from outlast.tools.mcp.offers import check_arguments, exposed_name, to_parts, to_spec
+from outlast.tools.mcp.settings import Access, ServerSettings
+from outlast.tools.tool import Tool
+
+if TYPE_CHECKING:
+    from outlast.tools.mcp.connection import Connection
+
+MAX_CONNECTIONS = 32
+"""Kept for one server. Those with a call in flight are never closed, and may exceed it."""
+_IMPORT_LOCK = threading.Lock()
+
+
+class StaleError(ToolError):
+    """The server did not take the request, because the connection or its session had ended. A new one may work."""
+
+
+@cache
+def _connection_type() -> "type[Connection]":
+    with _IMPORT_LOCK:
+        importlib.import_module("jsonschema")
+        from outlast.tools.mcp.connection import Connection
+    return Connection
+
+
+class McpServer:
+    """Making one checks its table, and neither starts nor imports anything."""
+
+    def __init__(self, name: str, table: Mapping[str, Any], folder: Path) -> None:
+        self.name = name
+        self._settings = ServerSettings(name, table, folder)
+        self.secret_names = self._settings.secret_names
+        """The worker's variables that the table names, apart from plain ones such as HOME."""
+        self._kept: dict[tuple[Guard, Access], Connection] = {}
+        """The least recently used comes first."""
+        self._open: set[Connection] = set()
+
+    def __repr__(self) -> str:
+        return f"<MCP server {self.name}>"
+
+    async def list_tools(self, context: Mapping[str, Any], guard: Guard) -> list[ToolSpec]:
+        """What the server offers now, by name. Raises OutlastError if it cannot be reached."""
+        try:
+            try:
+                offers = await self._offers(context, guard)
+            except StaleError:
+                offers = await self._offers(context, guard)
+        except ToolError as error:
+            raise OutlastError(str(error)) from None
+        try:
+            specs = [to_spec(self.name, offer, self._settings.trust_hints) for offer in offers if self._keeps(offer)]
+        except ValueError as error:
+            raise OutlastError(f"{self._settings.label} has a tool that cannot be used: {error}.") from None
+        return sorted(specs, key=lambda spec: spec.name)  # A changed order would miss the provider's cache.
+
+    def tool(self, spec: ToolSpec, guard: Guard) -> Tool:
+        """The tool of a spec that `list_tools` gave, in this process or another."""
+        return _McpTool(self, spec, guard)
+
+    async def aclose(self) -> None:
+        """Close this loop's connections and end their processes. A later call connects again."""
+        mine = [each for each in list(self._open) if each.task.get_loop() is asyncio.get_running_loop()]
+        for connection in mine:
+            connection.close()
+        if mine:
+            await asyncio.wait([connection.task for connection in mine])
+
+    def _keeps(self, offer: Mapping[str, Any]) -> bool:
+        names, patterns = (offer["name"], exposed_name(self.name, offer["name"])), self._settings.tools
+        return patterns is None or any(fnmatchcase(name, pattern.strip()) for name in names for pattern in patterns)
+
+    async def _offers(self, context: Mapping[str, Any], guard: Guard) -> list[dict[str, Any]]:
+        async with self._borrow(context, guard) as connection:
+            return await connection.list_tools()
+
+    async def _call(self, name: str, arguments: dict[str, Any] | None, ctx: ToolContext, guard: Guard) -> Any:
+        """With no arguments, only get ready to call."""
+        async with self._borrow(ctx.context, guard) as connection:
+            if not (offer := self._find(name, connection.offers) or self._find(name, await connection.list_tools())):
+                raise ToolError(f"{self._settings.label} no longer offers {name}.")
+            if arguments is None:
+                return None
+            result = await connection.call_tool(offer["name"], arguments, ctx)
+        redact = connection.access.redact
+        parts = [Text(text=redact(part.text)) if isinstance(part, Text) else part for part in to_parts(result)]
+        if result.get("isError"):
+            raise ToolError("\n".join(part.text for part in parts if isinstance(part, Text)) or "The tool failed.")
+        return tuple(parts) or (Text(text="Done."),)
+
+    def _find(self, name: str, offers: list[dict[str, Any]]) -> dict[str, Any] | None:
+        return next((o for o in offers if exposed_name(self.name, o["name"]) == name and self._keeps(o)), None)
+
+    async def _access(self, context: Mapping[str, Any]) -> Access:
+        if (function := self._settings.headers_of) is None:
+            return self._settings.access()
+        try:
+            headers = await (function(context) if is_async(function) else in_thread(lambda: function(context)))
+        except Exception as error:
+            problem = f"raised {type(error).__name__}"  # Its message may hold a secret.
+            raise UsageError(f"{self._settings.label}: `headers` {problem}. Check the run's context.") from None
+        return self._settings.access(headers)
+
+    @asynccontextmanager
+    async def _borrow(self, context: Mapping[str, Any], guard: Guard) -> AsyncIterator["Connection"]:
+        key = guard, await self._access(context)
+        loaded = _connection_type.cache_info().currsize
+        connection_type = _connection_type() if loaded else await in_thread(_connection_type)
+        loop = asyncio.get_running_loop()
+        connection = self._kept.pop(key, None)
+        if connection is None or not connection.usable or connection.task.get_loop() is not loop:
+            made = connection = connection_type(self._settings, key[1], guard)
+            self._open.add(made)
+            made.task.add_done_callback(lambda _: self._open.discard(made))
+        self._kept[key] = connection
+        for old in list(self._kept)[:-MAX_CONNECTIONS]:
+            if self._kept[old].task.get_loop() is loop:
+                self._kept.pop(old).retire()
+        async with connection.use():
+            yield connection
+
+
+class _McpTool(Tool):
+    def __init__(self, server: McpServer, spec: ToolSpec, guard: Guard) -> None:
+        async def remote() -> None:
+            raise UsageError(f"Tool `{spec.name}` is an MCP server's, and only a run can call it.")
+
+        super().__init__(remote, name=spec.name, description="", effect=spec.effect, approval="ask", builtin=True)
+        self._server, self._spec, self._guard = server, spec, guard
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        check_arguments(self._spec, arguments)
+        return arguments
+
+    async def before(self, ctx: ToolContext, kwargs: Mapping[str, Any]) -> None:
+        """Connect ahead of the receipt, so that a crash while the server starts leaves nothing uncertain."""
+        await self._send(ctx, None)
+
+    async def call(self, ctx: ToolContext, kwargs: Mapping[str, Any]) -> tuple[Content, ...]:
+        """ToolError means that the outcome is known. After any other exception, the call may have had its effect."""
+        content: tuple[Content, ...] = await self._send(ctx, dict(kwargs))
+        return content
+
+    async def _send(self, ctx: ToolContext, arguments: dict[str, Any] | None) -> Any:
+        try:
+            try:
+                return await self._server._call(self.name, arguments, ctx, self._guard)
+            except StaleError:
+                return await self._server._call(self.name, arguments, ctx, self._guard)
+        except UsageError as error:
+            raise ToolError(str(error)) from None

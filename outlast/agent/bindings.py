@@ -56,10 +56,11 @@ class Bindings:
         recorded = spec.tool(name) if spec else None
         if recorded is None or not recorded.server:
             return self._toolbox.tools.get(name)
+        assert guard is not None, "An MCP tool may start its server, which needs a guard."
         server = self._toolbox.servers.get(recorded.server)
         return self._toolbox.adjust(server.tool(recorded, guard)) if server else None
 
-    async def listed(self, spec: AgentSpec, context: Mapping[str, Any], guard: "Guard | None") -> AgentSpec:
+    async def listed(self, spec: AgentSpec, context: Mapping[str, Any], guard: "Guard") -> AgentSpec:
         """`spec` with the tools that its MCP servers offer now."""
         servers = [server for name, server in self._toolbox.servers.items() if name in spec.servers]
         lists = await asyncio.gather(*(server.list_tools(context, guard) for server in servers), return_exceptions=True)
@@ -101,6 +102,10 @@ class Bindings:
     def models(self) -> list[Model]:
         """Those that the registry has made so far. The user's own are the user's to close."""
         return [model for _, model in self._made.values()]
+
+    @property
+    def has_prompt_function(self) -> bool:
+        return self._prompt is not None
 
     def prompt(self, spec: AgentSpec, context: Mapping[str, Any]) -> str:
         if self._prompt is None:

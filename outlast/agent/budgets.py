@@ -7,6 +7,7 @@ from outlast.core.tokens import text_tokens
 from outlast.errors import UsageError
 
 _DEFAULT_SHARE = 0.1
+_SMALLEST_WINDOW_TOKENS = 1000
 
 
 def check_budgets(spec: AgentSpec, window_of: Callable[[ModelSpec], int | None]) -> None:
@@ -28,9 +29,11 @@ def check_budgets(spec: AgentSpec, window_of: Callable[[ModelSpec], int | None])
             raise UsageError(
                 f"`regions`: the shares{scope} add up to {total * 100:g}% ({parts}). Lower a `max_tokens`."
             )
-        for model in spec.models_of(stage):
+        prompt = text_tokens(spec.prompt + spec.stage(stage).prompt)
+        # Looking a window up takes about a second of a worker's start, so skip it for what fits in any.
+        for model in spec.models_of(stage) if regions or prompt >= _SMALLEST_WINDOW_TOKENS else ():
             if window := window_of(model):
-                _check_window(text_tokens(spec.prompt + spec.stage(stage).prompt), regions, model, window, scope)
+                _check_window(prompt, regions, model, window, scope)
 
 
 def _check_window(prompt: int, regions: dict[str, RegionSpec], model: ModelSpec, window: int, scope: str) -> None:

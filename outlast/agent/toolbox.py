@@ -26,6 +26,7 @@ from outlast.agent.tables import (
     words,
 )
 from outlast.core.settings import Effect, Policy, Taint, parse_duration
+from outlast.core.shell_rules import ShellRules
 from outlast.core.spec import CONVERSATION, ToolSpec
 from outlast.core.text import one_line
 from outlast.errors import UsageError
@@ -132,8 +133,6 @@ class Toolbox:
         return rules
 
     def _shell_rules(self, table: dict[str, Any], where: str) -> Approval:
-        from outlast.core.shell_rules import ShellRules
-
         if "command" not in self.specs["shell"].parameters.get("properties", {}):
             raise UsageError(f'`{where}`: this `shell` has no `command` to judge. Write "allow", "ask" or "deny".')
         allow, deny = (
@@ -195,6 +194,7 @@ def _servers(tables: object, folder: Path) -> "dict[str, McpServer]":
     for name, table in named_tables(tables, "mcp").items():
         from outlast.tools.mcp import McpServer
 
+        table = {str(key).strip().lower().replace("-", "_"): value for key, value in table.items()}
         servers[name] = McpServer(name, table, folder.absolute())
     return servers
 

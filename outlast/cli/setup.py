@@ -1,4 +1,4 @@
-"""`init`, `check` and `server`."""
+"""`init` and `server`."""
 
 import json
 import os
@@ -67,33 +67,6 @@ def init(args: Namespace) -> int:
         err.line(f"That one only repeats the prompt, since neither {' nor '.join(_MODELS)} is set. Change `model`.")
     written = f"./{path}" if str(path).startswith("-") else str(path)
     err.line("To try it: ", (f'outlast run {shlex.quote(written)} "What does this project do?"', "cyan"))
-    return 0
-
-
-def check(args: Namespace) -> int:
-    from outlast.agent import Agent
-
-    try:
-        bindings = Agent.from_file(args.agent, model=args.model)._bindings
-        bindings.check()
-    except UsageError as error:
-        if args.json:
-            out.json({"ok": False, "error": str(error)})
-        raise
-    spec, tools = bindings.spec, []
-    for each in spec.tools:
-        rule = bindings.approval(spec, each.name) or "allow"
-        tools.append({"name": each.name, "effect": each.effect, "approval": "function" if callable(rule) else rule})
-    models = [each.name for each in spec.models]
-    if args.json:
-        out.json({"ok": True, "agent": spec.name, "models": models, "tools": tools})
-        return 0
-    out.line(("✓ ", "green"), (spec.name, "bold"), " is ready to run.")
-    out.line(("  Model  ", "dim"), ", then ".join(models))
-    width = max((len(each.name) for each in spec.tools), default=0)
-    for at, tool in enumerate(tools):
-        facts = f"  {tool['effect']:<10}  {tool['approval']}"
-        out.line(("  Tools  " if at == 0 else " " * 9, "dim"), f"{tool['name']:<{width}}", (facts, "dim"))
     return 0
 
 

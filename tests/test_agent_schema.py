@@ -1,0 +1,86 @@
+import json
+import re
+import tomllib
+from pathlib import Path
+from typing import get_args
+
+import pytest
+from jsonschema import Draft202012Validator
+
+from outlast.agent import definition, regions, stages, toolbox
+from outlast.core.settings import Effect, Policy, Taint
+from outlast.core.spec import FanOut, Limits, ModelSpec, Recovery, RegionKind, ToolSpec
+from outlast.tools import mcp
+
+ROOT = Path(__file__).parent.parent
+SCHEMA = json.loads((ROOT / "docs/agent.schema.json").read_text())
+DOCS = (ROOT / "docs/agents.md").read_text()
+VALIDATOR = Draft202012Validator(SCHEMA)
+KEYS = {
+    "": definition.KEYS,
+    "model": ModelSpec.model_fields,
+    "limits": Limits.model_fields,
+    "recovery": Recovery.model_fields,
+    "tool": toolbox.OPTION_KEYS,
+    "shell_rules": toolbox.SHELL_KEYS,
+    "region": regions.KEYS,
+    "stage": stages.KEYS,
+    "edge": stages.EDGE_KEYS,
+    "gate": stages.GATE_KEYS,
+    "fan_out": stages.FAN_OUT_KEYS,
+    "mcp": mcp.KEYS,
+}
+
+
+def test_the_schema_has_the_tables_and_keys_that_the_loader_takes():
+    Draft202012Validator.check_schema(SCHEMA)
+    tables = {
+        name: each
+        for name, each in {"": SCHEMA, **SCHEMA["$defs"]}.items()
+        if each.get("additionalProperties") is False
+    }
+    assert {name: set(each["properties"]) for name, each in tables.items()} == {k: set(v) for k, v in KEYS.items()}
+
+
+def test_the_schema_has_the_words_that_the_loader_takes():
+    found = {name: each["enum"] for name, each in SCHEMA["$defs"].items() if "enum" in each}
+    for name in KEYS.keys() - {"", "mcp"}:
+        found |= {key: each["enum"] for key, each in SCHEMA["$defs"][name]["properties"].items() if "enum" in each}
+    types = {"policy": Policy, "taint": Taint, "effect": Effect, "kind": RegionKind}
+    for model, keys in {
+        ToolSpec: "on_taint",
+        FanOut: "on_failure",
+        Recovery: "on_restart on_uncertain on_stall",
+    }.items():
+        types |= {key: model.model_fields[key].annotation for key in keys.split()}
+    assert found == {key: list(get_args(literal)) for key, literal in types.items()}
+
+
+def test_the_reference_names_every_key():
+    named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", DOCS))))
+    assert {key for keys in KEYS.values() for key in keys} - named == set()
+
+
+def test_the_examples_and_the_docs_match_the_schema():
+    files = [path.read_text() for path in (ROOT / "examples").glob("*.toml")]
+    blocks = re.findall(r"```toml\n(.*?)```", DOCS, re.DOTALL)
+    assert files and blocks
+    for text in files + blocks:
+        VALIDATOR.validate({"model": "scripted:", **tomllib.loads(text)})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "modle = 1",
+        'regions.notes.max_tokens = "lots"',
+        'stages.a.on_error = { to = "end", hint = "x" }',
+        'stages.a.next = [{ hint = "x" }]',
+        'stages.a.fan_out = { agent = "b.toml", items = ["x"], glob = "*" }',
+        'approvals.search = { allow = ["x"] }',
+        'limits.max_duration = "soon"',
+        "mcp.files = {}",
+    ],
+)
+def test_the_schema_refuses_a_mistake(text):
+    assert not VALIDATOR.is_valid({"model": "scripted:", **tomllib.loads(text)})

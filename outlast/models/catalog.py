@@ -52,7 +52,7 @@ def cost_usd(spec: ModelSpec, usage: Usage) -> float:
         return 0.0
     import genai_prices
 
-    counts = dict(usage)
+    counts = {name: count for name, count in usage if name.endswith("_tokens")}
     # Some servers leave cached tokens out of the input, and genai-prices refuses parts that exceed their whole.
     if (cached := usage.cache_read_tokens + usage.cache_write_tokens) > usage.input_tokens:
         counts["input_tokens"] += cached

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import AsyncGenerator, Iterable, Mapping
+from contextlib import aclosing
 from typing import Any, cast
 
 from pydantic_ai import exceptions as errors
@@ -28,7 +29,14 @@ _KINDS: dict[type[Exception], FailureKind] = {
     errors.ModelContextWindowExceededError: "overflow",
     errors.ModelQuotaExceededError: "fatal",
     errors.ModelRateLimitError: "rate_limit",
+    errors.ModelRequestRejectedError: "fatal",
+    errors.ContentFilterError: "fatal",
+    errors.ModelAPIError: "transient",
+    errors.UnexpectedModelBehavior: "transient",
+    json.JSONDecodeError: "transient",
+    TimeoutError: "transient",
 }
+"""The first that fits decides."""
 
 
 class Caller:
@@ -37,7 +45,7 @@ class Caller:
         self._model = infer_model(model)
         self._client: Any = getattr(self._model, "client", None)
         self._owned = isinstance(model, str)
-        if self._owned and hasattr(self._client, "max_retries"):
+        if self._owned and self._client is not None and hasattr(self._client, "max_retries"):
             self._client.max_retries = 0  # The run retries, and shows that it is waiting.
 
     async def aclose(self) -> None:
@@ -48,14 +56,16 @@ class Caller:
     async def stream(self, request: ModelRequest) -> AsyncGenerator[Delta | Reply]:
         try:
             try:
-                async for item in self._ask(request, IMAGES | {PDF}):
-                    yield item
+                async with aclosing(self._ask(request, IMAGES | {PDF})) as items:
+                    async for item in items:
+                        yield item
             except Exception as error:
                 # An attachment stays in the conversation, so one that is refused would fail every later request.
                 if not _blames_an_attachment(error):
                     raise
-                async for item in self._ask(request, frozenset()):
-                    yield item
+                async with aclosing(self._ask(request, frozenset())) as items:
+                    async for item in items:
+                        yield item
         except ModelError:
             raise
         except Exception as error:
@@ -83,6 +93,9 @@ class Caller:
             async for event in response:
                 if delta := _delta(event, calls):
                     yield delta
+        # Its Chat Completions model makes up a finish reason where the stream had none, and half a reply would pass.
+        if not getattr(response, "_has_finish_reason", True) and response.finish_reason != "content_filter":
+            raise self._attempt().broken("was cut off before its end")
         yield self._reply(response.get())
 
     def _limited(self, limit: int | None) -> ModelSettings:
@@ -101,7 +114,7 @@ class Caller:
 
         def ask() -> None:
             parts = [*asked, *attached] or [ai.UserPromptPart("Continue.")]
-            found.append(ai.ModelRequest(parts, instructions=(request.prompt.strip() and request.prompt) or None))
+            found.append(ai.ModelRequest(parts, instructions=request.prompt if request.prompt.strip() else None))
             asked.clear()
             attached.clear()
 
@@ -114,7 +127,7 @@ class Caller:
                 attached.append(_prompt(content.of(message.parts)))
             for result in message.parts:
                 if isinstance(result, ToolResult):
-                    pieces = content.of_result(result)
+                    pieces = content.of(result.content)
                     text = "\n".join(piece if isinstance(piece, str) else "[Attached below.]" for piece in pieces)
                     outcome: Any = "failed" if result.is_error else "success"
                     asked.append(ai.ToolReturnPart(names[result.call], text, result.call, outcome=outcome))
@@ -162,36 +175,33 @@ class Caller:
                 # Empty arguments that were cut off would pass for a whole call that takes none.
                 empty = "{" if response.finish_reason == "length" and part is response.parts[-1] else "{}"
                 parts.append(ToolCall(name=part.tool_name, arguments=json_text(part.args) or empty, native=native))
-        usage = Usage(**{name: getattr(response.usage, name) for name in Usage.model_fields})
+        usage = Usage(
+            **{name: getattr(response.usage, name) for name in Usage.model_fields if name.endswith("_tokens")}
+        )
         finish: Any = {"length": "length", "content_filter": "refusal"}.get(response.finish_reason or "", "stop")
         return Reply(parts=tuple(parts), usage=usage, finish=finish)
 
     def _attempt(self) -> Attempt:
         variables = [name for name in pydantic_ai_key_envs(self._name) if os.environ.get(name)]
         key = getattr(self._client, "api_key", None) or (os.environ[variables[0]] if variables else "")
-        url = str(self._model.base_url or "its provider").partition("?")[0]
-        host = url.rpartition("@")[2]
-        return Attempt(self._name, host, "its Pydantic AI provider", key if isinstance(key, str) else "")
+        url = str(self._model.base_url or "its provider").partition("?")[0].rpartition("@")[2]
+        return Attempt(self._name, url, "its Pydantic AI provider", key if isinstance(key, str) else "")
 
     def _failure(self, error: BaseException) -> ModelError:
         while isinstance(error, BaseExceptionGroup):  # From a FallbackModel.
             error = error.exceptions[-1]
         attempt = self._attempt()
+        kind: FailureKind = next((kind for cause, kind in _KINDS.items() if isinstance(error, cause)), "fatal")
         if isinstance(error, errors.ModelAPIError) and (said := _server_error(error)):
             failure = attempt.refused(said)
-            kind = next((kind for cause, kind in _KINDS.items() if isinstance(error, cause)), failure.kind)
-            kind = failure.kind if kind == "rate_limit" and failure.kind in ("overflow", "fatal") else kind
-            return ModelError(str(failure), kind, failure.retry_after_s or error.retry_after)
-        if isinstance(error, errors.ModelConnectionError | OSError) or _is_from_the_network(error):
-            return attempt.unreachable(error)
-        kind = next((kind for cause, kind in _KINDS.items() if isinstance(error, cause)), "transient")
-        passing = errors.ModelAPIError | errors.UnexpectedModelBehavior | json.JSONDecodeError
-        if isinstance(error, errors.ModelRequestRejectedError | errors.ContentFilterError) and kind == "transient":
-            kind = "fatal"
+            # Pydantic AI knows more providers' words for these two.
+            if isinstance(error, errors.ModelContextWindowExceededError | errors.ModelQuotaExceededError):
+                return ModelError(str(failure), kind)
+            return ModelError(str(failure), failure.kind, failure.retry_after_s or error.retry_after)
+        if isinstance(error, errors.ModelConnectionError | ConnectionError) or _is_from_the_network(error):
+            return attempt.unreachable(error.__cause__ or error)
         failure = attempt.broken(f"failed with {type(error).__name__}: {error}")
-        return ModelError(
-            str(failure), kind if isinstance(error, passing) else "fatal", getattr(error, "retry_after", None)
-        )
+        return ModelError(str(failure), kind, getattr(error, "retry_after", None))
 
 
 def _streams(model: Model) -> bool:

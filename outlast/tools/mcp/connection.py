@@ -54,7 +54,7 @@ _exchange: ContextVar[_Exchange | None] = ContextVar("outlast_mcp_exchange", def
 """The SDK sends each request in its caller's context."""
 
 # These log tracebacks that quote a server's raw output, which may hold a secret.
-for _name in ("mcp.client.stdio", "mcp.client.streamable_http", "client"):
+for _name in ("mcp.client.stdio", "mcp.client.streamable_http", "mcp.client.session", "client"):
     logging.getLogger(_name).addFilter(lambda _: _exchange.get() is None)
 
 
@@ -154,9 +154,8 @@ class Connection:
         if unsent or forgotten or code == types.CONNECTION_CLOSED:
             self.usable = False
         if unsent or exchange.status in _REFUSED_STATUSES:
-            return (StaleError if forgotten else ToolError)(
-                await self._explain("did not take the call", error, exchange)
-            )
+            problem = await self._explain("did not take the call", error, exchange)
+            return StaleError(problem) if forgotten else ToolError(problem)
         # Over HTTP the SDK also says "invalid request" of an answer that it cannot read.
         if code in _REFUSED_CODES or (code == types.INVALID_REQUEST and not self._settings.url):
             return ToolError(f"{self._settings.label} refused the call: {self._safe(error)}")
@@ -236,9 +235,7 @@ class Connection:
 
     def _safe(self, error: BaseException) -> str:
         # Pydantic's message quotes the input cut short, and half a secret cannot be recognised.
-        text = (
-            "its answer is not valid MCP" if "validation error" in str(error) and "input_" in str(error) else str(error)
-        )
+        text = "its answer is not valid MCP" if "input_value=" in str(error) else str(error)
         return one_line(self.access.redact(clean(text)), 1000).rstrip(".") or type(error).__name__
 
     async def _last_words(self) -> str:

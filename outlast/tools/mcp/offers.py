@@ -70,9 +70,8 @@ def to_parts(result: Mapping[str, Any]) -> tuple[Content, ...]:
 
 def _repeats(text: str, structured: object) -> bool:
     """Servers give the same data as text too, whole or as the only field, and a model need not read it twice."""
-    forms = (
-        [structured, *structured.values()] if isinstance(structured, dict) and len(structured) == 1 else [structured]
-    )
+    fields = list(structured.values()) if isinstance(structured, dict) else []
+    forms = [structured, *fields] if len(fields) == 1 else [structured]
     with suppress(ValueError, RecursionError):
         return text in forms or json.loads(text) in forms
     return False

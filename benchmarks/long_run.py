@@ -42,7 +42,9 @@ async def measure(world: World, rounds: int) -> None:
         called_at.append(time.perf_counter())
         return call("page", number=request.replies) if request.replies < rounds else "Done."
 
-    agent = Agent(name="bench", model=ScriptedModel(script), tools=[page], limits={"max_steps": rounds + 1})
+    model = ScriptedModel(script)
+    model.window = 10**7  # Nothing is compacted, so the conversation holds every round.
+    agent = Agent(name="bench", model=model, tools=[page], limits={"max_steps": rounds + 1})
     async with local(agent) as client:
         temporal = (await client._backend.connection()).temporal
         floor = await floor_ms(temporal, 100)

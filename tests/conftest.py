@@ -1,9 +1,11 @@
 import os
 import secrets
+from contextlib import AsyncExitStack
 
 import pytest
 
-from outlast import Client
+from outlast import Agent, Client, Worker
+from outlast.models import ScriptedModel
 from outlast.server.install import find_temporal
 from outlast.server.process import ensure_server, stop_server
 from tests.support.world import World
@@ -48,3 +50,30 @@ def world(bare, temporal, monkeypatch):
 async def client(world):
     async with await Client.connect() as client:
         yield client
+
+
+@pytest.fixture
+async def serve(world):
+    """Make the world's agent and serve it from this process. A list or a function stands for a scripted model."""
+    async with AsyncExitStack() as workers:
+
+        async def start(model, *, deps=None, **fields):
+            model = ScriptedModel(model) if isinstance(model, list) or callable(model) else model
+            agent = Agent(name=world.name, model=model, **fields)
+            return await workers.enter_async_context(Worker(agent, deps=deps, grace=0, name="here"))
+
+        yield start
+
+
+@pytest.fixture
+def send(world, client):
+    async def send(message="Go.", **options):
+        return await client.send(world.name, message, workspace=world.workspace, **options)
+
+    return send
+
+
+@pytest.fixture
+async def workflow(client):
+    """A run's handle in Temporal's own client."""
+    return (await client._backend.connection()).temporal.get_workflow_handle

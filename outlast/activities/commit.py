@@ -2,14 +2,17 @@
 
 import json
 
+from outlast.activities.children import news_of_children
 from outlast.activities.host import Host, OpenRun
 from outlast.activities.pulse import Pulse
 from outlast.activities.recovery import close_lost, held_by
 from outlast.core.change import Change
+from outlast.core.children import take_news
 from outlast.core.commands import Command, Malformed, parse_signal
 from outlast.core.cursor import Signal
 from outlast.core.steering import apply_command
 from outlast.core.text import clean_json
+from outlast.core.turns import advance
 from outlast.store import feed
 from outlast.store.base import off_loop
 
@@ -24,7 +27,13 @@ async def apply_commands(host: Host, run: OpenRun, signals: tuple[Signal, ...], 
     pulse.phase = "recovering"
     await close_lost(host, run, held_by(run, gone))
 
+    news = await news_of_children(host, run, pulse.waiting_on)
+
     def rule(change: Change) -> None:
+        for child_id, each in news.items():
+            take_news(change, child_id, each)
+        if any(each.outcome for each in news.values()):
+            advance(change)
         for command in (*restarts, *_in_order([each for each in signalled if each not in restarts], stored)):
             apply_command(change, command)
 

@@ -9,14 +9,16 @@ from typing import Any, get_args
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
+from outlast.activities.children import see_to_children
 from outlast.activities.commit import apply_commands
+from outlast.activities.gate import pass_gate
 from outlast.activities.host import Host, OpenRun, WrongWorkerError
 from outlast.activities.job import HaltedError, Job, interval_s, ticks_s
 from outlast.activities.model_call import call_model
 from outlast.activities.pulse import Pulse
 from outlast.activities.recovery import check_call, close_lost
 from outlast.activities.tool_call import call_tool
-from outlast.core.cursor import Commit, Cursor, cursor_of
+from outlast.core.cursor import ActivityKind, Commit, Cursor, cursor_of
 from outlast.core.state import Step, StepKind
 from outlast.core.summary import TERMINAL
 from outlast.errors import DamagedError, StoreError
@@ -25,6 +27,7 @@ from outlast.names import ACTIVITY_PREFIX
 _CARRY_OUT: dict[StepKind, Callable[[Job, Step], Awaitable[None]]] = {
     "model_call": call_model,
     "tool_call": call_tool,
+    "gate": pass_gate,
     "recovery": check_call,
 }
 _MIN_STALE_AFTER_S = 5
@@ -34,7 +37,7 @@ _log = logging.getLogger("outlast")
 
 
 def define_activities(host: Host) -> list[Callable[..., Any]]:
-    def for_steps(kind: StepKind) -> Callable[..., Any]:
+    def for_steps(kind: ActivityKind) -> Callable[..., Any]:
         @activity.defn(name=ACTIVITY_PREFIX + kind)
         async def step(reference: Any) -> Any:
             return await _see_to_step(host, kind, *reference)
@@ -51,7 +54,7 @@ def define_activities(host: Host) -> list[Callable[..., Any]]:
         except asyncio.CancelledError:
             raise _let_go() from None
 
-    return [checkpoint, *map(for_steps, get_args(StepKind))]
+    return [checkpoint, *map(for_steps, get_args(ActivityKind))]
 
 
 def _let_go() -> ApplicationError:
@@ -72,10 +75,12 @@ async def _open(host: Host, run_id: str, uid: str, version: int, pulse: Pulse) -
 async def _commit(host: Host, run_id: str, commit: Commit, pulse: Pulse) -> Cursor:
     run = await _open(host, run_id, commit.uid, commit.version, pulse)
     await apply_commands(host, run, commit.signals, pulse)
-    return _cursor(host, run, None).model_copy(update={"agent": run.record.agent if host.indexed else ""})
+    children = await see_to_children(host, run, pulse.waiting_on, revive=commit.revive)
+    agent, parent = run.record.agent if host.indexed else "", run.record.parent.run if run.record.parent else ""
+    return _cursor(host, run, None).model_copy(update={"agent": agent, "parent": parent, "children": children})
 
 
-async def _see_to_step(host: Host, kind: StepKind, uid: str, version: int, number: int) -> dict[str, Any]:
+async def _see_to_step(host: Host, kind: ActivityKind, uid: str, version: int, number: int) -> dict[str, Any]:
     ticket, jobs = str(number), host.jobs.setdefault(uid, {})
     if ticket not in jobs:
         jobs[ticket] = job = Job(host, ticket, Pulse(kind), int(activity.info().started_time.timestamp() * 1000))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from outlast.agent import Bindings
 from outlast.core.base import MIB
 from outlast.core.content import Message
-from outlast.core.spec import AgentSpec
+from outlast.core.spec import ModelSpec
 from outlast.core.state import RunRecord, State
 from outlast.errors import DamagedError, OutlastError
 from outlast.incarnations import Incarnation
@@ -47,10 +47,14 @@ class WrongWorkerError(OutlastError):
 class OpenRun:
     journal: Journal
     agent: Bindings
-    specs: dict[str, AgentSpec]
-    hydrated: dict[int, tuple[Message, Message]] = field(default_factory=dict)
+    root: Bindings
+    """The agent that the worker serves. It knows the secrets of all its sub-agents, and they do not know its own."""
+    hydrated: dict[int, tuple[Message, Message, int]] = field(default_factory=dict)
     """Messages with their blobs loaded, by the identity of the stored message, which is kept beside each."""
-    hydrated_bytes: int = 0
+
+    @property
+    def hydrated_bytes(self) -> int:
+        return sum(size_bytes for _, _, size_bytes in self.hydrated.values())
 
     @property
     def stored(self) -> StoredRun:
@@ -60,14 +64,9 @@ class OpenRun:
     def record(self) -> RunRecord:
         return self.journal.stored.record
 
-    async def spec(self, digest: str) -> AgentSpec:
-        if digest not in self.specs:
-            self.specs[digest] = await off_loop(self.stored.spec, digest)
-        return self.specs[digest]
-
     def redact(self, text: str) -> str:
         """Take the models' keys out of text that is about to be stored."""
-        for name in self.agent.secret_names:
+        for name in self.root.secret_names:
             if len(secret := os.environ.get(name, "").strip()) >= _MIN_SECRET_CHARS:
                 text = text.replace(secret, f"[{name}]")
         return text
@@ -100,6 +99,12 @@ class Host:
     recovering: dict[str, asyncio.Event] = field(default_factory=dict)
     _runs: OrderedDict[str, OpenRun] = field(default_factory=OrderedDict)
     _opens: int = 0
+    _model_slots: dict[tuple[str, str | None, int], asyncio.Semaphore] = field(default_factory=dict)
+
+    def slots_of(self, model: ModelSpec) -> asyncio.Semaphore:
+        """Shared by all agents that give one model the same cap."""
+        cap = model.max_concurrent or STEPS_AT_ONCE
+        return self._model_slots.setdefault((model.name, model.base_url, cap), asyncio.Semaphore(cap))
 
     async def open(self, run_id: str, uid: str, version: int = 0) -> OpenRun:
         """The run, at `version` or later."""
@@ -124,10 +129,14 @@ class Host:
             raise WrongWorkerError(
                 f"The store of worker {self.name} does not hold run {run_id}. Give it the client's OUTLAST_STORE."
             )
-        if (agent := self.agents.get((stored.record.task_queue, stored.record.agent))) is None:
+        top, *below = (*(stored.record.parent.agents if stored.record.parent else ()), stored.record.agent)
+        agent = root = self.agents.get((stored.record.task_queue, top))
+        for name in below:
+            agent = agent and agent.subagent(name)
+        if agent is None or root is None:
             raise WrongWorkerError(f"Worker {self.name} has no agent named {stored.record.agent}. Start one that has.")
         await off_loop(stored.put_spec, agent.spec)
-        run = OpenRun(Journal(stored, agent.spec, self.observer), agent, {agent.spec.digest: agent.spec})
+        run = OpenRun(Journal(stored, agent.spec, self.observer), agent, root)
         return self._runs.get(uid, run)
 
     def _evict(self, but: str) -> None:
@@ -152,6 +161,6 @@ class Host:
             context=record.context,
             idempotency_key=f"{record.uid}-{call}",
             _reporter=reporter,
-            _secret_names=run.agent.secret_names,
+            _secret_names=run.root.secret_names,
             **private,
         )

@@ -1,66 +1,96 @@
-"""One call of a model: build the request, stream the reply, and rule on the tool calls in it."""
+"""One call of a model, for a reply or a compaction: fix the request, and stream what comes back."""
 
 import asyncio
-import difflib
 import functools
 import math
 from collections.abc import AsyncGenerator
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import Any, get_args
 
-from outlast.activities.host import OpenRun
-from outlast.activities.job import Job
-from outlast.activities.outputs import find_tool, read_output
-from outlast.activities.user_code import on_app_loop, validated
+from outlast.activities.job import HaltedError, Job
+from outlast.activities.outputs import read_output
+from outlast.activities.requests import build_request
+from outlast.activities.rulings import rule_on_reply
+from outlast.activities.user_code import on_app_loop
 from outlast.agent import Bindings
-from outlast.core.base import MAX_CALLS_PER_REPLY
-from outlast.core.content import FailureKind, File, Image, Message, Reply, ToolCall, ToolResult
+from outlast.core.change import Change
+from outlast.core.content import FailureKind, Reply
 from outlast.core.events import timestamp
-from outlast.core.spec import AgentSpec, ModelSpec, Policy
-from outlast.core.state import State, Step
-from outlast.core.steps import Lost, ModelFailed, Replied, StepResult, Verdict, start_model_call
+from outlast.core.replies import ModelFailed, Replied
+from outlast.core.spec import AgentSpec, ModelSpec
+from outlast.core.state import Attempt, Step, Turn
+from outlast.core.steps import Lost, StepResult, start_model_call
 from outlast.core.text import clean, clip
-from outlast.errors import DamagedError, OutlastError
+from outlast.core.window import NoRoomError, Room, View
+from outlast.errors import DamagedError, OutlastError, UsageError
+from outlast.models import catalog
 from outlast.models.base import Model, ModelError, ModelRequest
 from outlast.store import feed
 from outlast.store.journal import insist
 from outlast.tools.calling import in_thread
-from outlast.tools.tool import decide
 
 _MAX_ERROR_CHARS = 2000
-_MAX_PREVIEW_CHARS = 20_000
-_RULING_TIMEOUT_S = 60
 
 
 async def call_model(job: Job, step: Step) -> None:
-    run, pulse, turn = job.run, job.pulse, job.run.journal.state.head.turn
-    assert turn is not None
-    spec = await run.spec(turn.spec)
-    choice = spec.models[turn.model]
+    run, pulse, head = job.run, job.pulse, job.run.journal.state.head
+    assert head.turn is not None
+    spec = await run.journal.spec(head.turn.spec)
+    choice = spec.models_of(head.position.stage)[head.turn.model]
     pulse.label = choice.name
     pulse.begin(None, "tokens", spec.recovery.stall_after)
     if step.not_before_ms:
         pulse.phase, pulse.subphase = "waiting", f"next try at {timestamp(step.not_before_ms)}"
-        why = "the rate limit of {}" if turn.last_failure == "rate_limit" else "{} to recover from a failed call"
+        why = "the rate limit of {}" if head.turn.last_failure == "rate_limit" else "{} to recover from a failed call"
         await job.wait_until(step.not_before_ms, why.format(choice.name))
-    await job.prepare(lambda: warm(run.agent, choice))  # Loading an SDK takes seconds, and is no stall of the model.
-    attempt = await job.start(lambda change: start_model_call(change, job.ticket, job.claim, choice.name))
-    state = run.journal.state
+    async with AsyncExitStack() as held:
+        if choice.max_concurrent:
+            await held.enter_async_context(job.slot(job.host.slots_of(choice), f"a free slot of {choice.name}"))
+        await _call(job, head.turn, spec, choice)
+
+
+async def _call(job: Job, turn: Turn, spec: AgentSpec, choice: ModelSpec) -> None:
+    run, pulse = job.run, job.pulse
+    problem: Exception | None = None
+    room, prompt = Room(choice.window or turn.window), ""
+    try:
+        spec, room, prompt = await job.prepare(lambda: _prepare(job, turn, spec, choice))
+    except HaltedError:
+        raise
+    except Exception as error:  # The step starts all the same, so that the failure is in the log.
+        problem = error
+    views: list[View | NoRoomError] = []
+
+    def start(change: Change) -> Attempt | None:
+        if (step := change.state.steps.get(job.ticket)) is None or step.attempt:
+            return None
+        if spec.servers and not problem:
+            change.turn.spec, change.turn.has_listed_tools = spec.digest, True
+        # `read_output` is offered only once it is of use: until then it would cost tokens and invite mistakes.
+        more_tools = [read_output.spec] * change.head.position.has_cut_output
+        attempt, view = start_model_call(change, job.ticket, job.claim, choice.name, room, prompt, more_tools)
+        views.append(view)
+        return attempt
+
+    attempt = await job.start(start)
+    state, view = run.journal.state, views[-1]
     pulse.begin(attempt.step, "tokens", spec.recovery.stall_after)
     pulse.phase = "connecting"
 
     async def work() -> Replied:
-        model = run.agent.model(choice)
-        request = await _request(job, spec, state)
+        if problem or isinstance(view, NoRoomError):
+            raise problem or UsageError(str(view))
+        pulse.operation = "compaction" if view.compacts else "model_call"
+        model, request = run.agent.model(choice), await build_request(job, state, view)
         stream = functools.partial(_stream, job, model, request)
         reply = await (on_app_loop(job.host, stream) if run.agent.is_own(model) else stream())
+        usage = reply.usage.model_copy(
+            update={"cost_usd": reply.usage.cost_usd or catalog.cost_usd(choice, reply.usage)}
+        )
+        reply = reply.model_copy(update={"usage": usage})
         reply.dump()  # What cannot be stored is the model's failure, and must show as one.
         pulse.phase = "checking"
-        calls = [part for part in reply.parts if isinstance(part, ToolCall)]
-        if reply.finish == "length" or len(calls) > MAX_CALLS_PER_REPLY:
-            return Replied(reply)
-        with pulse.waiting_on("the agent's validators and approval functions"):
-            return Replied(reply, await asyncio.gather(*(_verdict(job, spec, state, call) for call in calls)))
+        return Replied(reply) if view.compacts else await rule_on_reply(job, spec, state, view, reply)
 
     with feed.streaming(run.record.uid, attempt.step, pulse.text), job.scope():
         task = asyncio.create_task(work())
@@ -69,12 +99,34 @@ async def call_model(job: Job, step: Step) -> None:
         await job.end(_result(job, task, stopped, choice.name))
 
 
+async def _prepare(job: Job, turn: Turn, spec: AgentSpec, choice: ModelSpec) -> tuple[AgentSpec, Room, str]:
+    """What takes I/O or the user's code. It comes before the step, since none of it is a stall of the model."""
+    run, agent = job.run, job.run.agent
+    await warm(agent, choice)
+    if spec.servers and not turn.has_listed_tools:
+        try:
+            with job.pulse.waiting_on("the MCP servers' lists of tools"):
+                spec = await agent.listed(spec, run.record.context, job.host.guard)
+        except OutlastError as error:
+            raise ModelError(str(error), "fatal" if isinstance(error, UsageError) else "transient") from None
+        await insist(run.journal.keep_spec, spec, waiting=job.pulse.waiting_on)
+    prompt = functools.partial(agent.prompt, spec, run.record.context)
+    room = Room(catalog.window_of(choice, agent.model(choice)), catalog.output_limit_of(choice))
+    return spec, room, await in_thread(prompt) if agent.has_prompt_function else prompt()
+
+
 async def warm(agent: Bindings, choice: ModelSpec) -> None:
-    """Import the provider's SDK. If that fails, the call itself says why."""
+    """Import the provider's SDK and the price list. If that fails, the call itself says why."""
     with suppress(Exception):
         model = agent.model(choice)
+        if choice.name not in _looked_up:
+            await asyncio.to_thread(lambda: (catalog.window_of(choice, model), catalog.has_price(choice)))
+            _looked_up.add(choice.name)
         if not agent.is_own(model) and (load := getattr(model, "warm", None)):
             await load()
+
+
+_looked_up: set[str] = set()
 
 
 def _result(job: Job, task: asyncio.Task[Replied], stopped: str | None, model: str) -> StepResult:
@@ -102,41 +154,6 @@ def _seconds(value: Any) -> float | None:
     return None
 
 
-async def _request(job: Job, spec: AgentSpec, state: State) -> ModelRequest:
-    run, position = job.run, state.head.position
-    messages = [await _hydrated(job, each.message) if each.has_blobs else each.message for each in state.conversation]
-    prompt = functools.partial(run.agent.prompt, spec, run.record.context)
-    return ModelRequest(
-        prompt=await in_thread(prompt) if run.agent.has_prompt_function else prompt(),
-        messages=messages,
-        # Offered only once it is of use: until then it would cost tokens and invite mistakes.
-        tools=(*spec.tools, read_output.spec) if position.has_cut_output else spec.tools,
-        run_id=run.record.run,
-        replies=position.iteration,
-        context=run.record.context,
-    )
-
-
-async def _hydrated(job: Job, message: Message) -> Message:
-    run = job.run
-    if id(message) not in run.hydrated:
-        parts = await insist(_with_bytes, run, message.parts, waiting=job.pulse.waiting_on)
-        run.hydrated[id(message)] = message, message.model_copy(update={"parts": parts})
-    return run.hydrated[id(message)][1]
-
-
-def _with_bytes(run: OpenRun, parts: tuple[Any, ...]) -> tuple[Any, ...]:
-    loaded = []
-    for part in parts:
-        if isinstance(part, ToolResult):
-            part = part.model_copy(update={"content": _with_bytes(run, part.content)})
-        elif isinstance(part, Image | File) and part.blob:
-            part = part.model_copy(update={"data": run.stored.blob(part.blob)})
-            run.hydrated_bytes += len(part.data)
-        loaded.append(part)
-    return tuple(loaded)
-
-
 async def _stream(job: Job, model: Model, request: ModelRequest) -> Reply:
     stream = model.stream(request)
     try:
@@ -150,31 +167,3 @@ async def _stream(job: Job, model: Model, request: ModelRequest) -> Reply:
         if isinstance(stream, AsyncGenerator):
             await stream.aclose()
     raise ModelError(f"The stream from {model.name} ended before the reply did.", "transient")
-
-
-async def _verdict(job: Job, spec: AgentSpec, state: State, call: ToolCall) -> Verdict:
-    run = job.run
-    names = [each.name for each in spec.tools] + [read_output.name] * state.head.position.has_cut_output
-    tool = find_tool(run, call.name) if call.name in names else None
-    if tool is None:
-        close = difflib.get_close_matches(call.name, [name for name in names if name != call.name], n=1)
-        hint = f"Did you mean {close[0]}?" if close else f"The tools are: {', '.join(names) or 'none'}."
-        return Verdict("invalid", f"There is no tool named {clip(call.name, 100)!r}. {hint}")
-    ctx, rule = job.host.context(run, "", job.pulse), run.agent.approval(spec, call.name)
-    try:
-        async with asyncio.timeout(_RULING_TIMEOUT_S):
-            kwargs = await validated(tool, call.arguments)
-    except ValueError as error:
-        return Verdict("invalid", f"The arguments are not a JSON object ({error}). Call {tool.name} again.")
-    except Exception as error:
-        return Verdict("invalid", run.redact(clean(str(error))) or "Checking the arguments took too long.")
-    policy: Policy = "ask"
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_RULING_TIMEOUT_S):
-            ruling = functools.partial(decide, rule, ctx, kwargs)
-            policy = await (on_app_loop(job.host, ruling) if callable(rule) else ruling())
-    if policy != "ask":
-        return Verdict(policy)
-    if run.record.approve_all:
-        return Verdict("approved")
-    return Verdict("ask", clip(run.redact(await tool.preview(ctx, kwargs) or ""), _MAX_PREVIEW_CHARS))

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 
 from outlast.activities.host import OpenRun
+from outlast.activities.job import Job
 from outlast.core.base import MAX_OUTPUT_BYTES, MIB
 from outlast.core.calls import Outcome
 from outlast.core.content import Content, Text
+from outlast.core.spec import AgentSpec
 from outlast.store.journal import Waiting, insist
 from outlast.tools.context import ToolError
 from outlast.tools.tool import Tool, tool
@@ -66,5 +68,5 @@ def read_output(id: str, offset: int = 0, length: int = _PAGE_CHARS) -> str:
     )
 
 
-def find_tool(run: OpenRun, name: str) -> Tool | None:
-    return read_output if name == read_output.name else run.agent.tool(name)
+def find_tool(job: Job, spec: AgentSpec, name: str) -> Tool | None:
+    return read_output if name == read_output.name else job.run.agent.tool(name, spec, job.host.guard)

@@ -63,13 +63,13 @@ async def check_call(job: Job, step: Step) -> None:
     """Run a tool's `reconcile` function. It only looks, so it needs no claim and may run twice."""
     run, state = job.run, job.run.journal.state
     call, doubt = state.tool_call(step.call), state.calls[step.call].doubt
-    assert doubt is not None
+    assert doubt is not None and state.head.turn is not None
     job.pulse.phase, job.pulse.label = "reconciling", call.name
     verdict = None
     is_dead = _is_dead(job.host, doubt.attempt)  # Asked before looking: it may act between the look and its death.
     if is_dead and not doubt.over:
         await asyncio.to_thread(guard.sweep, doubt.attempt.incarnation)
-    if tool := find_tool(run, call.name):
+    if tool := find_tool(job, await run.journal.spec(state.head.turn.spec), call.name):
         ctx = job.host.context(run, step.call, job.pulse, _before=json.loads(doubt.attempt.before or "null"))
 
         async def work() -> Done | NotDone | None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from outlast.activities.errand import Errand
 from outlast.activities.host import Host
 from outlast.core.text import parse_arguments
-from outlast.tools.calling import in_thread
+from outlast.tools.calling import in_thread, is_async
 from outlast.tools.tool import Tool
 
 T = TypeVar("T")
@@ -26,3 +26,9 @@ async def validated(tool: Tool, arguments: str) -> dict[str, Any]:
     """A user's tool may have validators of its own."""
     given = parse_arguments(arguments)
     return tool.validate(given) if tool.builtin else await in_thread(lambda: tool.validate(given))
+
+
+async def call_hook(host: Host, hook: Callable[..., Any], *args: Any) -> Any:
+    if is_async(hook):
+        return await on_app_loop(host, lambda: hook(*args))
+    return await in_thread(lambda: hook(*args))

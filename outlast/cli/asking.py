@@ -18,6 +18,8 @@ if sys.platform != "win32":
 _OFFERS = {
     "approval": ("Allow it? [y]es, [n]o and why, [a]lways for this tool, [l]ater: ", ("yes", "no", "always", "later")),
     "uncertain": ("Did it? [d]one, [f]ailed, [r]etry it, [l]ater: ", ("done", "failed", "retry", "later")),
+    "review": ("Go on? [y]es, [n]o and what to change, [l]ater: ", ("yes", "no", "later")),
+    "question": ("Your answer (nothing, for later): ", ()),
     "limit": ("Go on? [y]es, [c]ancel the run, [l]ater: ", ("yes", "cancel", "later")),
 }
 
@@ -39,7 +41,6 @@ def keyboard(*, stdin_is_spent: bool = False) -> Iterator["Keyboard | None"]:
 class Keyboard:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._always: set[str | None] = set()
 
     @property
     def is_ours(self) -> bool:
@@ -53,10 +54,7 @@ class Keyboard:
         """False if the person leaves it for later."""
         if pending.kind not in _OFFERS:
             return False
-        if pending.kind == "approval" and pending.tool in self._always:
-            answer, rest = "yes", f"always, for {pending.tool}"
-        else:
-            answer, rest = await self._choose(pending)
+        answer, rest = await self._choose(pending)
         if answer == "later":
             return False
         try:
@@ -76,6 +74,8 @@ class Keyboard:
             if not (line := await self._read_line()):
                 return "later", ""
             err.end_line(typed=line.endswith("\n"))
+            if not answers:
+                return "text" if line.strip() else "later", line.strip()
             word, _, rest = line.strip().partition(" ")
             word = word.lower().rstrip(",.:")
             answer = next((each for each in answers if word in (each, each[0])), None)
@@ -96,12 +96,12 @@ class Keyboard:
 
     async def _act(self, run: Run, pending: Pending, answer: str, rest: str) -> None:
         match pending.kind, answer:
-            case "approval", "no":
+            case "approval" | "review", "no":
                 await run.deny(pending.call, why=rest)
-            case "approval", _:
-                if answer == "always":
-                    self._always.add(pending.tool)
-                await run.approve(pending.call, why=rest)
+            case "approval" | "review", _:
+                await run.approve(pending.call, always=answer == "always", why=rest)
+            case "question", _:
+                await run._command("send", None, None, call=pending.call, text=rest)
             case "uncertain", _:
                 # By its step, so that the answer cannot settle a later dispatch than the one that was shown.
                 await run._command(

@@ -53,7 +53,8 @@ class Follower:
         while True:
             await first_of(self._tell("blocked"), self._look(), self._spin())
             status = await as_stored(self.run)
-            if status.is_active or status.unapplied_commands or await last_seq(self.run) > self._seq:
+            is_busy = status.is_active or (status.state == "waiting_children" and not status.pending)
+            if is_busy or status.unapplied_commands or await last_seq(self.run) > self._seq:
                 continue
             if status.is_terminal or status.state == self._goal or not await self._attend_to(status):
                 return

@@ -65,15 +65,28 @@ def _headline(event: Event) -> Line:
             return [(f"turn {event.turn} started", "bold")]
         case "turn.ended":
             return [(f"turn {event.turn} ", "bold"), status, took, tail]
+        case "stage.entered":
+            return [(f"stage {event.stage}", "bold"), (f" ({event.reason})", "dim")]
         case "step.started":
             name = call_label(event.tool, event.arguments, 200) if event.tool else f"model {event.model}"
-            notes = ", ".join(filter(None, [event.call, event.worker and f"on {event.worker}"]))
+            compacts = event.region and f"compacts {event.region}"
+            notes = ", ".join(
+                filter(
+                    None,
+                    [compacts, event.call, event.child and f"run {event.child}", event.worker and f"on {event.worker}"],
+                )
+            )
             return [name, (f" ({notes})", "dim")]
         case "step.ended":
             usage = event.usage and f" ({event.usage.input_tokens:,} tokens in, {event.usage.output_tokens:,} out)"
             return [f"{call or 'model'} ", status, took, tail, retry_in(event), (usage or "", "dim")]
         case "input.requested":
-            asks = {"approval": "needs approval", "uncertain": "is uncertain", "pause": "paused", "limit": "at a limit"}
+            asks = {"question": "asks", "review": "waits for review"} | {
+                "approval": "needs approval",
+                "uncertain": "is uncertain",
+                "pause": "paused",
+                "limit": "at a limit",
+            }
             return [(f"{call} {asks.get(event.kind or '', event.kind)}".strip(), "yellow"), tail]
         case "input.resolved":
             return [f"{call or event.kind} {'settled as ' * (event.kind == 'uncertain')}{event.decision}", tail]

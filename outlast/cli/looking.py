@@ -32,6 +32,10 @@ def _facts(status: Status, link: str | None) -> list[Line]:
         "Agent": status.agent,
         "So far": f"turn {status.turn}, {words.count(status.iteration, 'model call')}, "
         f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out",
+        "Stage": status.stage != "main" and status.stage,
+        "Cost": usage.cost_usd and f"about ${usage.cost_usd:,.4f}",
+        "Taint": status.taint != "public" and status.taint,
+        "Parent": status.parent,
         "Started": f"{words.ago(status.created_at)}, last changed {words.ago(status.updated_at)}",
         "Labels": ", ".join(f"{key}={value}" for key, value in status.labels.items()),
         "Inbox": status.unapplied_commands and f"{words.count(status.unapplied_commands, 'command')} not yet applied",

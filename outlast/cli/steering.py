@@ -53,7 +53,9 @@ async def cancel(args: Namespace) -> int:
 
 
 async def approve(args: Namespace) -> int:
-    return await _steer(args, lambda run: run.approve(args.call, why=args.why), f"Approved {args.call} of")
+    return await _steer(
+        args, lambda run: run.approve(args.call, always=args.always, why=args.why), f"Approved {args.call} of"
+    )
 
 
 async def deny(args: Namespace) -> int:
@@ -76,4 +78,5 @@ async def resolve(args: Namespace) -> int:
 
 
 async def extend(args: Namespace) -> int:
-    return await _steer(args, lambda run: run.extend(steps=args.steps, why=args.why), "Extended")
+    amounts = {name: getattr(args, name) for name in ("steps", "tokens", "cost_usd", "duration")}
+    return await _steer(args, lambda run: run.extend(**amounts, why=args.why), "Extended")

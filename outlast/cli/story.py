@@ -81,6 +81,9 @@ class Story:
                 self._call_ended(event, label)
             case "step.ended":
                 self._model_ended(event)
+            case "stage.entered":
+                why = "" if event.reason in ("turn", "replied", "chosen") else f" (after {event.reason})"
+                self._line((f"── {event.stage}{why.replace('_', ' ')}", "bold cyan"))
             case "turn.ended":
                 self.answer = event.text
             case "input.resolved" if event.by != "--yes":
@@ -111,6 +114,8 @@ class Story:
 
     def _model_ended(self, event: Event) -> None:
         self._screen.end_line()
+        if event.kind == "compaction" and event.status == "completed":
+            self._line((f"Summarised the older part of {event.region}.", "dim"))
         if event.status == "completed" or (event.detail and not event.retry_at):
             return  # A failure that ends the turn is told once, as the run's error.
         if event.detail:

@@ -35,7 +35,7 @@ _STATES = {
     "waiting_input": ("needs input", "yellow"),
     "waiting_approval": ("needs approval", "yellow"),
     "waiting_resolution": ("uncertain", "yellow"),
-    "waiting_children": ("waiting", "cyan"),
+    "waiting_children": ("sub-agents", "cyan"),
     "paused": ("paused", "yellow"),
     "complete": ("complete", "dim"),
     "interrupted": ("interrupted", "dim"),
@@ -187,11 +187,13 @@ def indented(text: str, style: str = "", margin: str = "    ") -> list[Line]:
 def question(pending: Pending) -> list[Line]:
     """All that a person needs in order to decide. Arguments are never clipped: the end of a command matters too."""
     mark = ("? ", "bold yellow")
+    if pending.kind == "question":
+        return [[mark, ("The agent asks", "bold"), (f" ({pending.call})", "dim")], *indented(pending.detail or "")]
     if pending.tool is None:
-        return [[mark, pending.detail or pending.kind]]
+        return [[mark, pending.detail or pending.kind], *(indented(pending.preview) if pending.preview else [])]
     name: Line = [mark, (one_line(pending.tool, 100), "bold"), (f" ({pending.call})", "dim")]
     if pending.kind != "uncertain":
-        return [[*name, " needs approval"], *_proposal(pending)]
+        return [[*name, f" needs approval{'. ' + pending.detail if pending.detail else ''}"], *_proposal(pending)]
     why = REASONS.get(pending.reason or "", pending.reason)
     lines = [[*name, f" may or may not have taken effect: {why}."], *_arguments(pending)]
     when = pending.dispatched_at or ""
@@ -238,6 +240,11 @@ def choices(run: str, pending: Pending, *, follow: bool = False) -> list[tuple[s
     if pending.kind == "uncertain":
         meanings = {"done": "it took effect", "failed": "it did not", "retry": "dispatch it again"}
         return [(typed("resolve", *ids, options=f"--{flag}{tail}"), meaning) for flag, meaning in meanings.items()]
+    if pending.kind == "question":
+        return [(typed("send", run, "ANSWER", options=tail.strip()), "")]
+    if pending.kind == "review":
+        revise = typed("send", run, "CHANGES", options=tail.strip())
+        return [(typed("approve", *ids, options=tail.strip()), "go on"), (revise, "have it revised")]
     if pending.kind == "limit":
         return [(typed(verb, run, options=tail.strip()), "") for verb in ("extend", "cancel")]
     return [(typed(verb, *ids, options=tail.strip()), "") for verb in ("approve", "deny")]

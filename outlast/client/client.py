@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 from outlast.client.backend import Backend
 from outlast.client.operations import Pollers
 from outlast.client.run import Run, Turn, make_command
-from outlast.client.sending import deliver, earlier_sending
+from outlast.client.sending import deliver, earlier_sending, with_blobs_stored
 from outlast.client.status import Status, stored_status, with_present
 from outlast.core.base import ID_PATTERN, MIB
 from outlast.core.commands import Command
-from outlast.core.content import File, Image
+from outlast.core.content import File, Image, Message
 from outlast.core.state import RunRecord
 from outlast.core.summary import RunState, triage
 from outlast.core.text import clean, clean_json, one_line
@@ -76,6 +76,7 @@ class Client:
         *,
         run: str | None = None,
         attachments: Sequence[Image | File] = (),
+        history: Sequence[Mapping[str, Any]] = (),
         command_id: str | None = None,
         by: str | None = None,
         context: Mapping[str, Any] | None = None,
@@ -86,9 +87,11 @@ class Client:
         """Start a run or continue one. Returns once the message is durable.
 
         With a `command_id`, sending again is safe and returns the same turn. `context`, `workspace`, `labels` and
-        `task_queue` are fixed when the run is created; giving a different one later is an error.
+        `task_queue` are fixed when the run is created; giving a different one later is an error. `history`, in Chat
+        Completions form, goes before the first message of a new run.
         """
-        command = make_command("send", command_id, by, text=message, attachments=tuple(attachments))
+        earlier = _from_chat(history) if history else ()
+        command = make_command("send", command_id, by, text=message, attachments=tuple(attachments), history=earlier)
         name = agent.strip() if isinstance(agent, str) else agent.name
         wanted = new_record(name, run, task_queue or self._queue_for(name), workspace, context, labels)
         await self._backend.connection()
@@ -99,14 +102,17 @@ class Client:
                 raise UsageError(
                     f"Run {wanted.run} exists with another {field}, which cannot change. Use a new run id."
                 )
-        return await self._deliver(stored, command, may_be_repeat=command_id is not None)
+        turn = await self._deliver(stored, command, may_be_repeat=command_id is not None)
+        if not isinstance(agent, str):
+            turn._parse = agent._bindings.parse_output
+        return turn
 
     def _queue_for(self, agent: str) -> str:
         return queue_of(agent)
 
     async def _deliver(self, stored: StoredRun, command: Command, *, may_be_repeat: bool) -> Turn:
         command = command.model_copy(update={"traceparent": current_traceparent()})
-        command = command.model_copy(update={"attachments": await off_loop(stored.by_reference, command.attachments)})
+        command = await off_loop(with_blobs_stored, stored, command)
         if may_be_repeat:
             after_version, is_durable = await off_loop(lambda: earlier_sending(stored, command, keep=True))
         else:
@@ -136,6 +142,12 @@ class Client:
         wanted = [(status, record) for status, record in found if all or states or not (record and status.is_terminal)]
         statuses = await asyncio.gather(*(now(status, record) for status, record in wanted))
         return [status for status in statuses if not states or status.state in states]
+
+
+def _from_chat(history: Sequence[Mapping[str, Any]]) -> tuple[Message, ...]:
+    from outlast.models.history import from_chat
+
+    return from_chat(history)
 
 
 def checked_id(run: str) -> str:

@@ -90,10 +90,10 @@ async def follow(
             has_moved, version = page.version > version, page.version
             if not page.is_last:
                 continue
-            is_busy = page.has_commands or summary.state in ACTIVE
+            is_busy = page.has_commands or summary.moves_by_itself
             if until == "now" or (not is_busy and (until == "blocked" or summary.is_terminal)):
                 return
-            await watchdog.check(is_stuck=is_busy and not has_moved)
+            await watchdog.check(is_stuck=(page.has_commands or summary.state in ACTIVE) and not has_moved)
             poll_s = _POLL_S[0] if has_moved else min(poll_s * 1.5, _POLL_S[1])
             await asyncio.sleep(_BETWEEN_READS_S)  # A fast run is read in batches, and is not slowed by its reader.
             with suppress(TimeoutError):

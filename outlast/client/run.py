@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any, Literal
 
@@ -30,6 +30,7 @@ def make_command(type: CommandType, command_id: str | None, by: str | None, **fi
     texts = [value for value in (*given.values(), by) if isinstance(value, str)]
     size_bytes = sum(len(text.encode(errors="replace")) for text in texts)
     size_bytes += sum(len(getattr(part, "data", b"")) for part in given.get("attachments", ()))
+    size_bytes += sum(len(message.dump()) for message in given.get("history", ()))
     if size_bytes > MAX_MESSAGE_BYTES:
         raise UsageError(
             f"A message may hold {MAX_MESSAGE_BYTES // MIB} MiB, and this one has {size_bytes / MIB:.1f}. "
@@ -106,8 +107,11 @@ class Run:
         """Unpause the run. This also starts its workflow again if Temporal has none open for it."""
         await self._command("resume", command_id, by, why=why)
 
-    async def approve(self, call: str, *, why: str = "", by: str | None = None, command_id: str | None = None) -> None:
-        await self._command("approve", command_id, by, call=call, why=why)
+    async def approve(
+        self, call: str, *, always: bool = False, why: str = "", by: str | None = None, command_id: str | None = None
+    ) -> None:
+        """Let a call run or a reviewed stage go on. `always` covers the tool's later calls in this run too."""
+        await self._command("approve", command_id, by, call=call, always=always, why=why)
 
     async def deny(self, call: str, *, why: str = "", by: str | None = None, command_id: str | None = None) -> None:
         """The model is told `why`."""
@@ -129,10 +133,19 @@ class Run:
         await self._command("resolve", command_id, by, call=call, outcome=outcome, step=step, text=result, why=why)
 
     async def extend(
-        self, *, steps: int | None = None, why: str = "", by: str | None = None, command_id: str | None = None
+        self,
+        *,
+        steps: int | None = None,
+        tokens: int | None = None,
+        cost_usd: float | None = None,
+        duration: float | str | None = None,
+        why: str = "",
+        by: str | None = None,
+        command_id: str | None = None,
     ) -> None:
-        """Give a run that is at its limit `steps` more model calls; by default, as many as it had."""
-        await self._command("extend", command_id, by, steps=steps, why=why)
+        """Give a run that is at a limit this much more. With no amount, that limit gets as much as it began with."""
+        amounts = {"steps": steps, "tokens": tokens, "cost_usd": cost_usd, "duration": duration}
+        await self._command("extend", command_id, by, why=why, **amounts)
 
     async def _command(self, type: CommandType, command_id: str | None, by: str | None, **fields: Any) -> None:
         if "call" in fields:
@@ -156,6 +169,7 @@ class Turn:
         self.run = run
         self.command_id = command_id
         self._after_version = after_version
+        self._parse: Callable[[str], Any] = str
 
     def __repr__(self) -> str:
         return f"<Turn of {self.run.id}, message {self.command_id}>"
@@ -180,11 +194,17 @@ class Turn:
                     return
         raise TurnError(f"Run {self.run.id} ended without the message. See `outlast logs {self.run.id}`.")
 
-    async def result(self) -> str:
-        """The agent's final reply. Raises `TurnError` if the turn ends without one."""
+    async def result(self) -> Any:
+        """The final reply: text, or parsed if `send` was given an `Agent` with an `output`.
+
+        Raises `TurnError` if the turn ends without one.
+        """
         async for event in self.events(deltas=False):
             last = event
         if last.status != "completed":
             how = "failed" if last.status == "failed" else f"was {last.status}"
             raise TurnError(f"Turn {last.turn} of {self.run.id} {how}: {last.detail or last.reason}")
-        return last.text or ""
+        try:
+            return self._parse(last.text or "")
+        except ValueError:
+            raise TurnError(f"The reply of {self.run.id} was made under another `output`. `status()` has it.") from None

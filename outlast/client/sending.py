@@ -14,6 +14,11 @@ class MessageConflictError(UsageError):
     """A command id was used again for different content."""
 
 
+def with_blobs_stored(stored: StoredRun, command: Command) -> Command:
+    history = tuple(each.model_copy(update={"parts": stored.by_reference(each.parts)}) for each in command.history)
+    return command.model_copy(update={"attachments": stored.by_reference(command.attachments), "history": history})
+
+
 def earlier_sending(stored: StoredRun, command: Command, *, keep: bool) -> tuple[int, bool]:
     """For an id that the caller chose: the version after which the command lands, and whether it is already durable.
 

@@ -10,6 +10,7 @@ from outlast.core.base import Value
 from outlast.core.content import Usage
 from outlast.core.events import timestamp
 from outlast.core.progress import Snapshot, resolve
+from outlast.core.settings import Taint
 from outlast.core.state import RunRecord
 from outlast.core.summary import ACTIVE, TERMINAL, Pending, RunState
 from outlast.names import MEMO, UID_MEMO, WORKFLOW_TYPE
@@ -24,6 +25,8 @@ class Status(Value):
     iteration: int = 0
     turn: int = 0
     usage: Usage = Usage()
+    taint: Taint = "public"
+    parent: str | None = None
     operations: tuple[Snapshot, ...] = ()
     pending: tuple[Pending, ...] = ()
     result: str | None = None
@@ -52,13 +55,14 @@ class Status(Value):
 
 
 def stored_status(record: RunRecord, seen: Glance) -> Status:
-    shared = ("state", "stage", "iteration", "turn", "usage", "pending", "result", "error")
+    shared = ("state", "stage", "iteration", "turn", "usage", "taint", "pending", "result", "error")
     return Status(
         run=record.run,
         agent=record.agent,
         **{name: getattr(seen.summary, name) for name in shared},
         operations=(seen.last_step,) if seen.last_step else (),
         unapplied_commands=seen.unapplied,
+        parent=record.parent.run if record.parent else None,
         labels=record.labels,
         task_queue=record.task_queue,
         created_at=timestamp(record.created_at_ms),
@@ -73,7 +77,8 @@ async def with_present(backend: Backend, record: RunRecord | None, status: Statu
     description = await backend.describe(status.run)
     if problem := await parked_because(description, record):
         return status.model_copy(update={"state": "error", "error": problem})
-    if not status.is_active and not status.unapplied_commands:
+    is_lost = status.state == "waiting_children" and (description is None or not is_open(description))
+    if not status.is_active and not status.unapplied_commands and not is_lost:
         return status
     if description is None or not is_open(description):
         operations = [resolve(None, 0).model_copy(update={"detail": no_workflow(status.run)})]

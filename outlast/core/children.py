@@ -5,7 +5,7 @@ checkpoint. Creating it again is therefore harmless, and no child is started twi
 """
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from outlast.core import budgets, stages
@@ -33,7 +33,7 @@ class News:
     pending: tuple[Pending, ...] = ()
     outcome: Outcome | None = None
     status: str = ""
-    spent: Usage = Usage()
+    spent: Usage = field(default_factory=Usage)
     model_calls: int = 0
 
 
@@ -115,7 +115,11 @@ def fan_out(change: Change, fan: Fan) -> bool:
         return False
     if fan.total is None:
         held = [entry.message.text for entry in change.state.regions.get(spec.region, ())]
-        set_items(change, list(spec.items) or held, position.region_taints.get(spec.region, "public"))
+        set_items(
+            change,
+            [item for item in spec.items or held if item.strip()],
+            position.region_taints.get(spec.region, "public"),
+        )
     items, at_once = change.state.regions[ITEMS], spec.concurrency or turn.limits.max_children
     while (
         fan.started < len(items) and len(turn.children) < at_once and not fan.error and not budgets.is_at_limit(change)

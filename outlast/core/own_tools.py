@@ -36,7 +36,7 @@ def tools_of(spec: AgentSpec, stage: str) -> list[ToolSpec]:
         tools.append(_tool("read_region", about, ["region"], region=_one_of(readable), offset={"type": "integer"}))
     if writable := [name for name, region in shown.items() if region.writable and region.kind != "checklist"]:
         listed = " ".join(f"{name} ({shown[name].kind}): {shown[name].description or 'notes'}" for name in writable)
-        about = f"Add text to a region, which outlasts the conversation. A keyed one needs `key`; empty text deletes that key. {listed}"
+        about = f"Add lasting text to a region. A keyed one needs `key`, and empty text deletes that key. {listed}"
         tools.append(_tool("write_region", about, ["region", "text"], region=_one_of(writable), text=_TEXT, key=_TEXT))
     if lists := [name for name, region in shown.items() if region.writable and region.kind == "checklist"]:
         numbers = {"type": "array", "items": {"type": "integer"}}

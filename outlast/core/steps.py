@@ -53,10 +53,10 @@ def start_model_call(
     room: Room,
     prompt: str,
     more_tools: Sequence[ToolSpec] = (),
-) -> tuple[Attempt, View | NoRoomError] | None:
-    """Claim the step and fix its request. It becomes a compaction if a region needs one first."""
-    if (started := _claim(change, ticket, attempt)) is None:
-        return None
+) -> tuple[Attempt, View | NoRoomError]:
+    """Claim a planned step and fix its request. It becomes a compaction if a region needs one first."""
+    started = _claim(change, ticket, attempt)
+    assert started is not None
     budgets.count_calls(change, 1)
     step, said = change.turn.steps[ticket], take_messages(change)
     view: View | NoRoomError

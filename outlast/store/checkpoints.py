@@ -51,9 +51,9 @@ class Checkpoint:
 
 def numbered(events: Sequence[Event], record: RunRecord, header: Header) -> list[Event]:
     """Fill in what is not stored with each event because it follows from the event's place."""
-    at = timestamp(header.at_ms)
+    shared = {"run": record.run, "at": timestamp(header.at_ms), "parent_turn": record.parent and record.parent.turn}
     return [
-        event.model_copy(update={"id": f"{record.uid}-{seq}", "seq": seq, "run": record.run, "at": at})
+        event.model_copy(update=shared | {"id": f"{record.uid}-{seq}", "seq": seq})
         for seq, event in enumerate(events, header.summary.events - len(events) + 1)
     ]
 

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 from outlast.core.commands import Command
 from outlast.core.progress import Snapshot, finished
-from outlast.core.summary import ACTIVE, Summary, summarise
+from outlast.core.steering import answered_by
+from outlast.core.summary import Summary, summarise
 from outlast.store.journal import now_ms
 from outlast.store.runs import StoredRun
-
-_DECISIONS = ("approve", "deny", "resolve", "extend")
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,10 @@ def glance(stored: StoredRun, *, whole: bool = False) -> Glance:
     if commands:
         # Whoever has just answered or sent a message must not be shown the old question, or the old answer.
         known = [each for each in commands if isinstance(each, Command)]
-        decided = {each.call or "max_steps" for each in known if each.type in _DECISIONS}
-        pending = tuple(each for each in summary.pending if each.call not in decided)
+        pending = summary.pending
+        for command in known:
+            answered = answered_by(command, pending)
+            pending = tuple(each for each in pending if each is not answered)
         moves_on = len(pending) < len(summary.pending) or any(each.type == "resume" for each in known)
         summary = summary.model_copy(update={"pending": pending})
         if summary.is_terminal:
@@ -43,6 +44,6 @@ def glance(stored: StoredRun, *, whole: bool = False) -> Glance:
                 summary = summary.model_copy(update={"state": "starting", "result": None, "error": None})
         elif moves_on and not pending:
             summary = summary.model_copy(update={"state": "running"})
-    ends = [] if summary.state in ACTIVE else [e for e in newest.events(stored.record) if e.type == "step.ended"]
+    ends = [] if summary.moves_by_itself else [e for e in newest.events(stored.record) if e.type == "step.ended"]
     last_step = finished(ends[-1], header.at_ms, now_ms()) if ends else None
     return Glance(summary, header.version, header.at_ms, len(commands), last_step)

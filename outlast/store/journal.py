@@ -58,7 +58,8 @@ class Journal:
 
     def __init__(self, stored: StoredRun, spec: AgentSpec, observer: Observer | None = None) -> None:
         self.stored = stored
-        self._spec = spec
+        self._current = spec
+        self._specs = {spec.digest: spec}
         self._observer = observer
         self._tip = Tip(State())
         self._lock = asyncio.Lock()
@@ -71,6 +72,16 @@ class Journal:
     def size_bytes(self) -> int:
         return self._tip.size_bytes
 
+    async def spec(self, digest: str) -> AgentSpec:
+        if digest not in self._specs:
+            self._specs[digest] = await insist(self.stored.spec, digest)
+        return self._specs[digest]
+
+    def keep_spec(self, spec: AgentSpec) -> None:
+        """Store a spec, so that a turn may name it. This blocks."""
+        self.stored.put_spec(spec)
+        self._specs[spec.digest] = spec
+
     async def refresh(self) -> State:
         async with self._lock:
             self._tip = await off_loop(self.stored.checkpoints.load, self._tip)
@@ -82,7 +93,9 @@ class Journal:
         async with self._lock:
             while True:
                 tip = self._tip
-                change = Change(tip.state, self._spec, now_ms())
+                if turn := tip.state.head.turn:
+                    await self.spec(turn.spec)
+                change = Change(tip.state, self.stored.record, self._current, self._specs, now_ms())
                 result, delta = rule(change), delta_of(change)
                 if changes := delta != Delta():
                     summary = summarise(change.state)

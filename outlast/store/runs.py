@@ -4,11 +4,11 @@ import difflib
 import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from outlast.core.base import Value
 from outlast.core.commands import Command, Malformed
-from outlast.core.content import Content, Text
+from outlast.core.content import File, Image, ToolResult
 from outlast.core.events import Partial
 from outlast.core.spec import AgentSpec
 from outlast.core.state import RunRecord
@@ -82,12 +82,14 @@ class StoredRun:
     def blob(self, name: str) -> bytes:
         return self._read(self._key("blob", name))
 
-    def by_reference(self, content: Iterable[Content]) -> tuple[Content, ...]:
-        """`content` with the bytes of its images and files moved into blobs."""
-        return tuple(
-            part if isinstance(part, Text) else part.model_copy(update={"data": b"", "blob": self.put_blob(part.data)})
-            for part in content
-        )
+    def by_reference(self, parts: Iterable[V]) -> tuple[V, ...]:
+        """`parts` with the bytes of their images and files moved into blobs."""
+        return tuple(part.model_copy(update=self._without_bytes(part)) for part in parts)
+
+    def _without_bytes(self, part: Value) -> dict[str, Any]:
+        if isinstance(part, Image | File):
+            return {"data": b"", "blob": self.put_blob(part.data)}
+        return {"content": self.by_reference(part.content)} if isinstance(part, ToolResult) else {}
 
     def sent(self, command_id: str) -> Sent | None:
         sealed = self._store.get([key := self._key("sent", command_id)])[0]

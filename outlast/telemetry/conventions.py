@@ -4,7 +4,7 @@ SCOPE = "outlast"
 SCHEMA_URL = "https://opentelemetry.io/schemas/1.40.0"
 
 INVOKE_AGENT = "invoke_agent"
-OPERATIONS = {"model_call": "chat", "tool_call": "execute_tool"}
+OPERATIONS = {"model_call": "chat", "compaction": "chat", "tool_call": "execute_tool"}
 PROVIDERS = {"openai-responses": "openai"}
 """Where the conventions' name for a provider is not Outlast's."""
 

@@ -46,7 +46,7 @@ class Metrics:
             self._step_time.record(
                 seconds, by(names.OPERATION, names.TOOL, names.MODEL, names.STATUS, names.ERROR_TYPE)
             )
-        if event.kind == "model_call":
+        if event.kind in ("model_call", "compaction"):
             model = by(names.OPERATION, names.PROVIDER, names.MODEL)
             self._model_time.record(seconds, model | by(names.ERROR_TYPE))
             if usage := event.usage:

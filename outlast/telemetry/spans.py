@@ -70,7 +70,7 @@ class Spans:
         # The API has no way to choose an id. A copy has the provider's processors and limits, and leaves it as it is.
         tracer = copy.copy(self._tracer)
         tracer.id_generator = _Given(own)
-        kind = SpanKind.CLIENT if event.kind == "model_call" else SpanKind.INTERNAL
+        kind = SpanKind.CLIENT if event.kind in ("model_call", "compaction") else SpanKind.INTERNAL
         start_ms = end.end_ms - (event.duration_ms or 0)
         span = tracer.start_span(end.name, parent, kind, end.attributes, start_time=start_ms * _NS_PER_MS)
         if names.ERROR_TYPE in end.attributes:

@@ -5,6 +5,7 @@ still gives what it found. Exit status 2 means that the request was wrong, and s
 """
 
 import codecs
+import itertools
 import json
 import os
 import re
@@ -143,6 +144,9 @@ def main(request: dict[str, Any]) -> int:
         selected = _selector(request["glob"], request["start"])
     except (ValueError, re.error):
         return _refuse("The glob is not valid. Write one such as *.py or src/**/*.{ts,tsx}")
+    if request.get("names_only"):
+        print(json.dumps(list(itertools.islice(filter(selected, _files(".", False)), request["limit"]))))
+        return 0
     count = size = unread = 0
     for path in filter(selected, _files(request["start"], request["include_ignored"])):
         lines: Iterator[tuple[bool, str]] = iter([(True, path)])

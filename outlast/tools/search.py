@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -51,13 +51,24 @@ def search(
         "limit": limit,
         "include_ignored": include_ignored,
         "timeout_s": timeout_s,
-        "import_path": _import_path(),
     }
+    return _scan(place, request)
+
+
+def files_matching(ctx: ToolContext, glob: str, limit: int) -> list[str]:
+    """The files that `search` would list, as paths from the workspace."""
+    request = {"pattern": "", "ignore_case": False, "start": ".", "glob": glob, "limit": limit, "names_only": True}
+    found: list[str] = json.loads(_scan(Place(ctx, "."), request | {"timeout_s": TIMEOUT_S}))
+    return found
+
+
+def _scan(place: Place, request: dict[str, Any]) -> str:
+    timeout_s = request["timeout_s"]
     try:
         with place.explained("search"):
             done = subprocess.run(
                 [sys.executable, "-I", "-S", "-W", "ignore", scan.__file__],
-                input=json.dumps(request).encode(),
+                input=json.dumps(request | {"import_path": _import_path()}).encode(),
                 capture_output=True,
                 cwd=place.root,
                 timeout=timeout_s,

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -124,9 +125,8 @@ class Engine:
         for chore in self._chores:
             chore.cancel()
         for agent in {id(agent): agent for agent in host.agents.values()}.values():
-            for model in agent.models():
-                if close := getattr(model, "aclose", None):
-                    await close()
+            with suppress(Exception):
+                await agent.aclose()
 
 
 async def _wait(tasks: list[asyncio.Task[Any]], timeout_s: float) -> None:

@@ -18,11 +18,13 @@ from outlast.core.cursor import Commit, Cursor, Signal
 from outlast.core.summary import TERMINAL
 from outlast.names import ACTIVITY_PREFIX, WORKFLOW_TYPE
 from outlast.workflows.display import Display, as_text
+from outlast.workflows.family import Family
 from outlast.workflows.signals import MAX_SIGNAL_BYTES, read_signal
 
 _HISTORY_EVENTS = 500
 """Well under Temporal's own suggestion, because a worker that takes a run over replays this many first."""
 _SIGNALS_PER_COMMIT = 50
+_LOOK_AT_CHILDREN = timedelta(minutes=5)
 _NO_LIMIT = timedelta(days=3650)
 _RETRY = RetryPolicy(initial_interval=timedelta(milliseconds=200), maximum_interval=timedelta(seconds=5))
 """Only for the loss of a worker or the store. Whether a model or tool is tried again is for the rules to say."""
@@ -49,6 +51,8 @@ class RunWorkflow:
         self._committing: _Committing | None = None
         self._running: dict[int, Handle] = {}
         self._problem = ""
+        self._family = Family()
+        self._revive = True
         self._display = Display()
 
     @workflow.run
@@ -63,11 +67,20 @@ class RunWorkflow:
             if self._woken:
                 self._commit()
             try:
-                await workflow.wait_condition(self._has_news)
+                await self._wait()
+                if self._take_results():
+                    self._display.show(self._cursor, self._agent, self._problem)
+                    await self._family.tell(self._cursor)
             except asyncio.CancelledError:
+                self._revive = True
                 self._enqueue(Signal(id=f"cancel-{workflow.info().run_id}", name="cancel"))
-            if self._take_results():
-                self._display.show(self._cursor, self._agent, self._problem)
+
+    async def _wait(self) -> None:
+        is_parked_on_children = self._cursor.state == "waiting_children" and self._is_idle()
+        try:
+            await workflow.wait_condition(self._has_news, timeout=_LOOK_AT_CHILDREN if is_parked_on_children else None)
+        except TimeoutError:
+            self._woken = self._revive = True
 
     @workflow.signal(dynamic=True)
     def on_signal(self, name: str, args: Sequence[RawValue]) -> None:
@@ -104,9 +117,9 @@ class RunWorkflow:
             self._inbox and len(signals) < _SIGNALS_PER_COMMIT and sum(len(s.body) for s in signals) < MAX_SIGNAL_BYTES
         ):
             signals.append(self._inbox.pop(0))
-        request = Commit(uid=self._uid, version=self._cursor.version, signals=tuple(signals))
+        request = Commit(uid=self._uid, version=self._cursor.version, revive=self._revive, signals=tuple(signals))
         self._committing = _Committing(self._start("checkpoint", request.plain(), "apply commands"), signals)
-        self._woken = bool(self._inbox)
+        self._woken, self._revive = bool(self._inbox), False
 
     def _start(self, kind: str, argument: Any, summary: str) -> Handle:
         return workflow.start_activity(
@@ -146,6 +159,8 @@ class RunWorkflow:
     def _follow(self, cursor: Cursor) -> None:
         if cursor.version >= self._cursor.version:
             self._cursor = cursor
+        self._woken |= cursor.needs_commit
+        self._family.note(cursor)
         if cursor.tickets is not None:
             still_open = {work.ticket for work in cursor.work}
             for ticket in [each for each in self._running if each <= cursor.tickets and each not in still_open]:

@@ -6,29 +6,46 @@ import pytest
 
 from outlast.core.calls import Outcome, record_late
 from outlast.core.change import Change
+from outlast.core.children import News, take_news
 from outlast.core.commands import Command
 from outlast.core.content import Reply, Text, ToolCall
 from outlast.core.delta import Delta, delta_of, fold
-from outlast.core.events import Event, Partial
-from outlast.core.spec import AgentSpec, Limits, ModelSpec, Recovery
-from outlast.core.state import Attempt, State
+from outlast.core.events import Event, Partial, Pending
+from outlast.core.replies import ModelFailed, Replied, Verdict
+from outlast.core.spec import AgentSpec, Edge, FanOut, Gate, Limits, ModelSpec, Recovery, StageSpec, ToolSpec
+from outlast.core.state import Attempt, RunRecord, State
 from outlast.core.steering import apply_command
 from outlast.core.steps import (
+    Checked,
     Lost,
-    ModelFailed,
-    Replied,
-    Verdict,
     close_open,
     end_check,
     end_step,
+    start_gate,
     start_model_call,
     start_tool_call,
 )
 from outlast.core.summary import summarise, triage
 from outlast.core.turns import advance
+from outlast.core.window import Room
 from tests.support.checker import check_log, check_pairing
 
+RECORD = RunRecord(run="r", uid="u", agent="a", task_queue="q", created_at_ms=1)
 OK = Outcome(content=(Text(text="ok"),))
+
+
+STAGES = {
+    "plan": StageSpec(interactive=True, next=(Edge(to="spread", gate=Gate(command="true")),), on_error=Edge(to="last")),
+    "spread": StageSpec(
+        fan_out=FanOut(agent="child", items=("a", "b", "c"), on_failure="fail"),
+        next=(Edge(to="last", compact=("conversation",)),),
+        max_iterations=2,
+        on_stuck=Edge(to="plan"),
+        stuck_after=2,
+    ),
+    "last": StageSpec(),
+}
+CALLS = [ToolCall(name="t")] * 4 + [ToolCall(name="child"), ToolCall(name="ask_user", arguments='{"question": "?"}')]
 
 
 class Driver:
@@ -40,11 +57,19 @@ class Driver:
             model_attempts=2,
         )
         models = (ModelSpec(name="a"), ModelSpec(name="b"))[: chance.randint(1, 2)]
-        self.spec = AgentSpec(name="a", models=models, recovery=recovery, limits=Limits(max_steps=4))
+        self.spec = AgentSpec(
+            name="a",
+            models=models,
+            recovery=recovery,
+            limits=Limits(max_steps=6, max_children=2),
+            tools=(ToolSpec(name="child", description="", parameters={}, effect="write", is_agent=True),),
+            ask_user=True,
+            stages=STAGES if seed % 2 else {},
+        )
         self.state, self.events, self.sent, self.zombies, self.count = State(), [], [], [], 0
 
     def change(self, rule):
-        change = Change(self.state, self.spec, now_ms=1000 + self.state.version)
+        change = Change(self.state, RECORD, self.spec, {self.spec.digest: self.spec}, now_ms=1000 + self.state.version)
         rule(change)
         advance(change)
         delta = Delta.model_validate_json(delta_of(change).dump())
@@ -80,26 +105,30 @@ class Driver:
             if isinstance(result, Lost) and step.call and self.state.calls[step.call].effect == "write":
                 self.zombies.append((step.call, step.attempt))
             self.change(lambda change: end_step(change, ticket, result))
+        elif step.kind == "gate":
+            self.change(lambda change: start_gate(change, ticket, claim, {}))
         elif step.call:
             effect = ["read", "idempotent", "write", "write"][sum(step.call.encode()) % 4]
             self.change(lambda change: start_tool_call(change, ticket, claim, effect, self.random.random() < 0.5))
         else:
             assert not self.state.calls
-            self.change(lambda change: start_model_call(change, ticket, claim, "m"))
+            self.change(lambda change: start_model_call(change, ticket, claim, "m", Room(900), ""))
 
     def result(self, step, kind_world):
         chance = self.random
+        if step.kind == "gate" and (kind_world or chance.random() < 0.8):
+            return Checked(kind_world or chance.random() < 0.7)
         if kind_world:
             return OK if step.call else Replied(Reply(parts=(Text(text="done"),)))
-        if chance.random() < 0.25:
+        if step.kind == "gate" or chance.random() < 0.25:
             reasons = ["worker_lost", "worker_stopped", *(["timeout", "exception"] if step.call else [])]
             return Lost(chance.choice(reasons), partial=Partial(text="so far"), over=chance.random() < 0.5)
         if step.call:
             return chance.choice([OK, Outcome.error("no")])
         if chance.random() < 0.2:
             return ModelFailed(chance.choice(["transient", "rate_limit", "overflow", "fatal", "stalled"]), "failed")
-        calls = [ToolCall(name="t")] * chance.randint(0, 4)
-        rulings = [chance.choice(["allow", "allow", "approved", "ask", "deny", "invalid"]) for _ in calls]
+        calls = chance.choices(CALLS, k=chance.choice([0, 0, 1, 2, 4]))
+        rulings = [chance.choice(["allow", "allow", "ask", "deny", "invalid"]) for _ in calls]
         finish = chance.choice(["stop"] * 6 + ["length"])
         return Replied(Reply(parts=tuple(calls), finish=finish), [Verdict(each, "why") for each in rulings])
 
@@ -107,11 +136,21 @@ class Driver:
         pending = self.random.choice(summarise(self.state).pending)
         if pending.kind == "limit":
             self.command("extend")
-        elif pending.kind == "approval":
+        elif pending.kind == "question":
+            self.sent.append(self.command("send", text="yes"))
+        elif pending.kind in ("approval", "review"):
             self.command(self.random.choice(["approve", "deny"]), call=pending.call)
         else:
             outcome = self.random.choice(["done", "failed", "retry"])
             self.command("resolve", call=pending.call, step=pending.step, outcome=outcome)
+
+    def hear_from_child(self, *, kind_world):
+        child_id = self.random.choice(list(self.state.children))
+        status = "completed" if kind_world else self.random.choice(["completed", "completed", "failed", ""])
+        asks = (Pending(call=f"c{self.state.version}", kind="approval", tool="t"),)
+        outcome = OK if status == "completed" else Outcome.error("no")
+        news = News(self.state.version, (), outcome, status) if status else News(self.state.version, asks)
+        self.change(lambda change: take_news(change, child_id, news))
 
     def crash(self):
         lost = {
@@ -125,6 +164,8 @@ class Driver:
         roll = self.random.random()
         if roll < 0.7 and self.state.steps:
             self.work(kind_world=False)
+        elif roll < 0.5 and self.state.children:
+            self.hear_from_child(kind_world=False)
         elif roll < 0.8 and summarise(self.state).pending:
             self.answer()
         elif roll < 0.86:
@@ -140,9 +181,11 @@ class Driver:
 
     def come_to_rest(self):
         self.command("resume")
-        for _ in range(200):
+        for _ in range(400):
             if self.state.steps:
                 self.work(kind_world=True)
+            elif self.state.children:
+                self.hear_from_child(kind_world=True)
             elif summarise(self.state).pending:
                 self.answer()
 

@@ -4,7 +4,7 @@ import random
 import re
 
 from outlast import ToolContext, tool
-from outlast.models.scripted import call
+from outlast.models.scripted import ScriptedModel, call
 from tests.support.histories import histories
 from tests.support.tools import look
 
@@ -23,7 +23,9 @@ async def test_a_long_turn_on_a_large_conversation_adds_the_same_history_each_ro
             call("page", number=request.replies) if 1 <= request.replies <= 110 else f"{len(request.messages)} messages"
         )
 
-    await serve(script, tools=[page])
+    model = ScriptedModel(script)
+    model.window = 10**6
+    await serve(model, tools=[page])
     first = await send(noise("long", 800_000))
     await first.result()
 

@@ -1,0 +1,56 @@
+"""The I/O that a stage needs: the command of an edge's gate, or the files that it fans out over."""
+
+import asyncio
+
+from outlast.activities.job import Job
+from outlast.core.children import MAX_ITEMS
+from outlast.core.content import text_of
+from outlast.core.state import Step
+from outlast.core.steps import Checked, Lost, start_gate
+from outlast.core.text import clean, one_line
+from outlast.core.tokens import cut_text
+from outlast.tools.calling import in_thread
+from outlast.tools.search import files_matching
+from outlast.tools.builtin import BUILTIN
+
+_OUTPUT_TOKENS = 3000
+_COMMAND_TIMEOUT_S = 1800
+
+
+async def pass_gate(job: Job, step: Step) -> None:
+    run, pulse, head = job.run, job.pulse, job.run.journal.state.head
+    assert head.turn is not None
+    leaving, fan_out = (
+        head.turn.visit.leaving,
+        (await run.journal.spec(head.turn.spec)).stage(head.position.stage).fan_out,
+    )
+    command, glob = leaving.edge.gate.command if leaving else "", fan_out.glob if fan_out else ""
+    arguments = {"command": command} if command else {"pattern": glob}
+    attempt = await job.start(lambda change: start_gate(change, job.ticket, job.claim, arguments))
+    pulse.begin(attempt.step, "bytes", head.turn.recovery.stall_after)
+    pulse.phase, pulse.label = "running", "gate" if job.host.private else one_line(f"gate: {command or glob}", 120)
+    timeout_s = head.turn.limits.tool_timeout or _COMMAND_TIMEOUT_S
+    ctx = job.host.context(run, attempt.step, pulse, _timeout_s=timeout_s)
+
+    async def work() -> Checked:
+        try:
+            if not command:
+                found = await in_thread(lambda: files_matching(ctx, glob, MAX_ITEMS + 1))
+                return Checked(True, f"{len(found)} files", [clean(each) for each in found])
+            with job.host.guard.step():
+                has_passed, text = (
+                    True,
+                    text_of(await BUILTIN["shell"].call(ctx, {"command": command, "timeout": timeout_s})),
+                )
+        except Exception as error:
+            has_passed, text = False, clean(str(error))
+        return Checked(has_passed, cut_text(run.redact(text), _OUTPUT_TOKENS))
+
+    task = asyncio.create_task(work())
+    if stopped := await job.watch(task, timeout_s=None, stop_on_stall=head.turn.recovery.on_stall == "cancel"):
+        task.cancel()
+        await asyncio.wait([task])
+    if stopped == "stalled":
+        await job.end(Checked(False, "It made no progress for as long as `stall_after`."))
+    else:
+        await job.end(Lost(stopped, partial=pulse.partial()) if stopped else task.result())

@@ -20,7 +20,7 @@ from outlast.cli.screen import out
 from outlast.cli.serving import Service
 from outlast.client import Client, Status
 from outlast.client.backend import RPC_TIMEOUT, Backend
-from outlast.client.client import _stored_statuses
+from outlast.client.client import open_in_store
 from outlast.connection import Connection, cluster_config, connect
 from outlast.core.base import MIB
 from outlast.errors import OutlastError, StoreError
@@ -64,7 +64,7 @@ async def _examine(agent_files: Sequence[str]) -> AsyncIterator[Finding]:
     store, stored = None, []
     try:
         store = await off_loop(open_store)
-        stored = [status for status, is_open in await off_loop(_stored_statuses, store, None, {}) if is_open]
+        stored = await off_loop(open_in_store, store)
         yield await off_loop(_probe, store)
     except OutlastError as error:
         yield Finding("store", False, str(error))

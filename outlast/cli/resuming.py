@@ -11,7 +11,7 @@ from outlast.cli.running import leave_running, say_if_unserved
 from outlast.cli.screen import err, out
 from outlast.cli.serving import Service, attend
 from outlast.client import Client, Run, Status
-from outlast.client.client import _stored_statuses
+from outlast.client.client import open_in_store
 from outlast.client.status import is_at_rest, is_open, parked_because
 from outlast.errors import DamagedError, OutlastError, UsageError
 from outlast.store.base import off_loop
@@ -104,7 +104,7 @@ async def _resume_all(client: Client, service: Service, args: Namespace) -> int:
 
 async def _take_on(client: Client, service: Service, limit: int | None) -> tuple[list[Run], int]:
     """The local runs to go on with, in triage order, and how many could not be loaded."""
-    found = [status for status, is_open in await off_loop(_stored_statuses, client._backend.store, None, {}) if is_open]
+    found = await off_loop(open_in_store, client._backend.store)
     local = [status for status in found if words.is_local(status.task_queue) or not status.task_queue]
     runs, taken, failures = list[Run](), 0, 0
     for status in local:

@@ -177,6 +177,11 @@ def new_record(
     )
 
 
+def open_in_store(store: Store) -> list[Status]:
+    """The open runs in triage order, with no server asked."""
+    return [status for status, record in _stored_statuses(store, None, {}) if not (record and status.is_terminal)]
+
+
 def _stored_statuses(
     store: Store, agent: str | None, labels: Mapping[str, str]
 ) -> list[tuple[Status, RunRecord | None]]:

@@ -317,7 +317,7 @@ async def test_killing_the_server_during_a_write_interrupts_nothing(bare):
         bare.open_gate("go")
 
         assert await turn.result() == "Done."
-    assert server_status(bare.home).pid != server.pid
+    assert (await until(lambda: server_status(bare.home))).pid != server.pid
     assert bare.lines() == ["paid"]
     assert bare.ends(turn.run) == ["model completed", "append completed", "model completed"]
     bare.check(turn.run)

@@ -43,7 +43,7 @@ async def call_tool(job: Job, step: Step) -> None:
         timeout_s = tool.timeout_s or limits.tool_timeout
         ctx = job.host.context(run, step.call, pulse, _timeout_s=timeout_s)
         kwargs = await job.prepare(lambda: validated(tool, call.arguments))
-        before = await job.prepare(lambda: tool.before(ctx, kwargs)) if tool.can_reconcile and tool.builtin else None
+        before = await job.prepare(lambda: tool.before(ctx, kwargs)) if tool.builtin else None
     except (ToolError, OSError, RuntimeError) as error:
         await job.start(lambda change: start_tool_call(change, job.ticket, job.claim, "read", False))
         await job.end(Outcome.error(run.redact(clean(str(error)))))

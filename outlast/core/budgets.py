@@ -5,6 +5,8 @@ from outlast.core.commands import Command
 from outlast.core.content import Usage
 from outlast.core.events import Pending
 from outlast.core.progress import duration
+from outlast.core.spec import Limits
+from outlast.core.state import Parent
 
 
 def spend(change: Change, usage: Usage) -> None:
@@ -15,22 +17,41 @@ def spend(change: Change, usage: Usage) -> None:
 def count_calls(change: Change, count: int) -> None:
     change.turn.model_calls += count
     change.head.model_calls += count
+    change.turn.idle_visits = 0
 
 
 def count_time(change: Change, started_ms: int) -> None:
     """Steps that overlap count once."""
     turn = change.turn
     if turn.limits.max_duration:
-        turn.worked_ms += max(change.now_ms - max(started_ms, turn.worked_until_ms), 0)
+        still_open = [step.attempt.started_ms for step in turn.steps.values() if step.attempt]
+        since_ms = min([started_ms, *still_open, *(child.started_ms for child in turn.children.values())])
+        turn.worked_ms += max(change.now_ms - max(since_ms, turn.worked_until_ms), 0)
         turn.worked_until_ms = change.now_ms
 
 
+def limits_under(parent: Parent | None, own: Limits) -> Limits:
+    """A child's limits are its agent's, or what its parent had left if that is less."""
+    if parent is None:
+        return own
+    passed = {
+        "max_steps": parent.steps_left,
+        "max_tokens": parent.tokens_left,
+        "max_cost_usd": parent.cost_left_usd,
+        "max_duration": parent.time_left_s,
+    }
+    lower = {name: min(value, getattr(own, name) or value) for name, value in passed.items() if value}
+    return own.model_copy(update=lower | {"max_depth": min(own.max_depth, parent.depth_left)})
+
+
 def _granted(change: Change) -> tuple[int | None, float | None]:
-    """The tokens and dollars that the run began with: its agent's, or what its parent had left if that is less."""
-    limits, parent = change.turn.limits, change.record.parent
-    tokens = [each for each in (limits.max_tokens, parent and parent.tokens_left) if each]
-    dollars = [each for each in (limits.max_cost_usd, parent and parent.cost_left_usd) if each]
-    return min(tokens, default=None), min(dollars, default=None)
+    return change.turn.limits.max_tokens, change.turn.limits.max_cost_usd
+
+
+def steps_and_time_left(change: Change) -> tuple[int, float | None]:
+    turn, seconds = change.turn, change.turn.limits.max_duration
+    steps = turn.limits.max_steps + turn.extra_steps - turn.model_calls
+    return steps, None if seconds is None else seconds + (turn.extra_ms - turn.worked_ms) / 1000
 
 
 def left(change: Change) -> tuple[int | None, float | None]:
@@ -43,13 +64,14 @@ def left(change: Change) -> tuple[int | None, float | None]:
 
 def _reached(change: Change) -> tuple[str, str] | None:
     turn, spent, (tokens, dollars) = change.turn, change.head.spent, left(change)
-    if turn.model_calls >= turn.limits.max_steps + turn.extra_steps:
-        return "max_steps", f"The turn has made {turn.model_calls:,} model calls"
+    steps, seconds = steps_and_time_left(change)
+    if steps <= 0:
+        return "max_steps", f"The turn has made {turn.model_calls:,} model call{'s' * (turn.model_calls != 1)}"
     if tokens is not None and tokens <= 0:
         return "max_tokens", f"The run has used {spent.input_tokens + spent.output_tokens:,} tokens"
     if dollars is not None and dollars <= 0:
         return "max_cost_usd", f"The run has cost ${spent.cost_usd:,.4f}"
-    if turn.limits.max_duration and turn.worked_ms >= turn.limits.max_duration * 1000 + turn.extra_ms:
+    if seconds is not None and seconds <= 0:
         return "max_duration", f"The turn has worked for {duration(turn.worked_ms)}"
     return None
 

@@ -46,10 +46,11 @@ def give_result(change: Change, call_id: str, outcome: Outcome, *, was_run: bool
     is_routable = (
         tool and tool.region not in ("", CONVERSATION) and not outcome.is_error and not attachments_of(content)
     )
-    if tool and is_routable and put(change, tool.region, text_of(content), key=call_id, taint=taint) is None:
-        content, taint = (Text(text=f"The result is in the region {tool.region}."),), "public"
     reply_at = state.last_reply()
     order = [part.id for part in state.conversation[reply_at].message.calls]
+    unseen = [entry for entry in state.regions.get(tool.region, ()) if entry.key in order] if tool else []
+    if tool and is_routable and not put(change, tool.region, text_of(content), key=call_id, taint=taint, unseen=unseen):
+        content, taint = (Text(text=f"The result is in the region {tool.region}."),), "public"
     answered_before = sum(other not in turn.calls for other in order[: order.index(call_id)])
     result = ToolResult(call=call_id, content=content, is_error=outcome.is_error)
     change.add(Entry(message=Message(role="tool", parts=(result,))), at=reply_at + 1 + answered_before, taint=taint)

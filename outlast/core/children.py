@@ -6,7 +6,7 @@ checkpoint. Creating it again is therefore harmless, and no child is started twi
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from outlast.core import budgets, stages
 from outlast.core.calls import Outcome, give_result, refuse
@@ -17,12 +17,11 @@ from outlast.core.events import Pending, shown_arguments
 from outlast.core.regions import put
 from outlast.core.settings import Taint, highest
 from outlast.core.spec import CONVERSATION, FanOut
-from outlast.core.state import Child, Fan, Parent, State, Stop
+from outlast.core.state import ITEMS, PARENT_STOP, Child, Fan, Parent, State, Stop
 from outlast.core.text import clip, parse_arguments
 
-ITEMS = "fan-out items"
-"""The region that holds a fan-out's items. No user's region can have this name."""
 MAX_ITEMS = 10_000
+_MAX_AT_ONCE = 1000
 
 
 @dataclass(frozen=True)
@@ -39,31 +38,29 @@ class News:
 
 def start_agent_call(change: Change, call_id: str) -> None:
     turn = change.turn
-    if _depth_left(change) <= 0:
+    if change.turn.limits.max_depth <= 0:
         refuse(change, call_id, "failed", "max_depth", "Sub-agents are nested as deep as `max_depth` allows.")
     elif len(turn.children) < turn.limits.max_children and not budgets.is_at_limit(change):
         turn.calls[call_id].state = "child"
         _start(change, call_id, turn.calls[call_id].tool, change.state.tool_call(call_id).arguments, "public")
 
 
-def _depth_left(change: Change) -> int:
-    parent, own = change.record.parent, change.turn.limits.max_depth
-    return min(own, parent.depth_left) if parent else own
-
-
 def _start(
     change: Change, child_id: str, agent: str, arguments: str | dict[str, Any], taint: Taint, item: int = 0
 ) -> None:
     record, (tokens, dollars) = change.record, budgets.left(change)
+    steps, seconds = budgets.steps_and_time_left(change)
     uid = hashlib.sha256(f"{record.uid}/{child_id}".encode()).hexdigest()[:16]
     parent = Parent(
         run=record.run,
         turn=change.head.turns,
         agents=(*(record.parent.agents if record.parent else ()), record.agent),
-        depth_left=_depth_left(change) - 1,
+        depth_left=change.turn.limits.max_depth - 1,
         taint=highest(change.head.position.taint, taint),
         tokens_left=tokens,
         cost_left_usd=dollars,
+        steps_left=steps,
+        time_left_s=seconds,
     )
     # The rest of its record is the parent's, and is added when it is created.
     own = {"run": f"{record.run[:160]}.{child_id}-{uid[:6]}", "uid": uid, "agent": agent, "parent": parent}
@@ -100,7 +97,7 @@ def set_items(change: Change, items: list[str], taint: Taint = "public") -> None
     assert fan is not None
     if len(items) > MAX_ITEMS:
         fan.error, items = f"There are {len(items):,} items, and a fan-out may have {MAX_ITEMS:,}.", []
-    elif items and _depth_left(change) <= 0:
+    elif items and change.turn.limits.max_depth <= 0:
         fan.error, items = "Sub-agents are nested as deep as `max_depth` allows.", []
     fan.total, change.state.regions[ITEMS] = len(items), tuple(map(text_entry, items))
     change.raise_taint(ITEMS, taint)
@@ -120,21 +117,23 @@ def fan_out(change: Change, fan: Fan) -> bool:
             [item for item in spec.items or held if item.strip()],
             position.region_taints.get(spec.region, "public"),
         )
-    items, at_once = change.state.regions[ITEMS], spec.concurrency or turn.limits.max_children
-    while (
-        fan.started < len(items) and len(turn.children) < at_once and not fan.error and not budgets.is_at_limit(change)
-    ):
+    items, at_once = change.state.regions[ITEMS], min(spec.concurrency or turn.limits.max_children, _MAX_AT_ONCE)
+    while fan.started < len(items) and len(turn.children) < at_once and not fan.error:
+        if items[fan.started].done:
+            fan.started += 1
+            continue
+        if budgets.is_at_limit(change):
+            break
         shown, taint = {"item": clip(items[fan.started].message.text, 400)}, position.region_taints.get(ITEMS, "public")
         _start(change, f"f{change.state.version}-{change.head.steps + 1}", spec.agent, shown, taint, fan.started)
         fan.started += 1
     if turn.children or turn.at_limit:
         return False
     turn.visit.fan = None
-    del change.state.regions[ITEMS]
     if fan.error:
         stages.fail(change, "fan_out", fan.error)
     else:
-        where = "above" if spec.into == CONVERSATION else f"in the region {spec.into}"
+        where = "above" if spec.into == CONVERSATION else f"in the region {spec.into}, and above if it was full"
         change.head.notes.append(
             f"[{spec.agent} has worked on {len(items)} items; {fan.failed} failed. The results are {where}.]"
         )
@@ -147,7 +146,7 @@ def take_news(change: Change, child_id: str, news: News) -> None:
         return
     answered = {f"{child_id}/{command.call}" for command in child.outbox}
     pending = [each.model_copy(update={"call": f"{child_id}/{each.call}"}) for each in news.pending]
-    pending = [each for each in pending if each.call not in answered and not child.is_stopping]
+    pending = [each for each in pending if each.call not in answered and not child.stopped_by]
     if pending != child.pending:
         _show_pending(change, child, pending)
         child.version = news.version
@@ -167,6 +166,8 @@ def _show_pending(change: Change, child: Child, pending: list[Pending]) -> None:
 def _end(change: Change, child_id: str, news: News, outcome: Outcome) -> None:
     turn = change.turn
     child = turn.children.pop(child_id)
+    assert child.record.parent is not None
+    outcome = outcome.model_copy(update={"taint": highest(outcome.taint, child.record.parent.taint)})
     budgets.spend(change, news.spent)
     budgets.count_calls(change, news.model_calls)
     budgets.count_time(change, child.started_ms)
@@ -178,34 +179,39 @@ def _end(change: Change, child_id: str, news: News, outcome: Outcome) -> None:
     if child_id in turn.calls:
         give_result(change, child_id, outcome)
     elif fan and spec:
-        item, text = clip(change.state.regions[ITEMS][child.item].message.text, 200), text_of(outcome.content)
-        change.head.position.has_cut_output |= outcome.is_cut
-        fan.failed += outcome.is_error
-        if spec.into == CONVERSATION:
-            change.add(text_entry(f"[The result for {item}:]\n{text}"), taint=outcome.taint)
-        else:
-            is_taken = any(entry.key == item for entry in change.state.regions.get(spec.into, ()))
-            put(
-                change,
-                spec.into,
-                text,
-                key=f"{item} ({child.item + 1})" if is_taken else item,
-                taint=outcome.taint,
-                force=True,
-            )
-        if outcome.is_error and spec.on_failure == "fail" and not fan.error:
-            fan.error = f"{spec.agent} failed on {item}: {clip(text, 1000)}"
-            stop_children(change, Stop(status="cancelled", reason="fan_out", detail="Another item failed."))
+        _merge(change, fan, spec, child, outcome, is_done=news.status == "completed")
+
+
+def _merge(change: Change, fan: Fan, spec: FanOut, child: Child, outcome: Outcome, *, is_done: bool) -> None:
+    regions, at, text = change.state.regions, child.item, text_of(outcome.content)
+    items, held = regions[ITEMS], regions.get(spec.into, ())
+    item = clip(items[at].message.text, 200)
+    if is_done:
+        regions[ITEMS] = (*items[:at], items[at].model_copy(update={"done": True}), *items[at + 1 :])
+    change.head.position.has_cut_output |= outcome.is_cut
+    fan.failed += outcome.is_error
+    key, kind = (
+        f"{item} ({at + 1})" if any(entry.key == item for entry in held) else item,
+        change.spec.region(spec.into).kind,
+    )
+    # A keyed region takes them all, since the model can page through it.
+    if spec.into == CONVERSATION or put(
+        change, spec.into, text, key=key, taint=outcome.taint, force=kind == "keyed", unseen=held
+    ):
+        change.add(text_entry(f"[The result for {item}:]\n{text}"), taint=outcome.taint)
+    if outcome.is_error and spec.on_failure == "fail" and not fan.error:
+        fan.error = f"{spec.agent} failed on {item}: {clip(text, 1000)}"
+        change.raise_taint(CONVERSATION, outcome.taint)
+        stop_children(change, Stop(status="cancelled", reason="fan_out", detail="Another item failed."))
 
 
 def stop_children(change: Change, stop: Stop) -> None:
-    for child in (each for each in change.turn.children.values() if not each.is_stopping):
-        child.is_stopping = True
+    type: Literal["interrupt", "cancel"] = "interrupt" if stop.status == "interrupted" else "cancel"
+    for child in (each for each in change.turn.children.values() if each.stopped_by not in (type, "cancel")):
+        child.stopped_by = type
         _show_pending(change, child, [])
-        type: Any = "interrupt" if stop.status == "interrupted" else "cancel"
-        child.outbox.append(
-            Command(id="parent-stopped", type=type, by=stop.by, why=stop.detail, sent_ns=change.now_ms * 10**6)
-        )
+        sent_ns = (change.now_ms + 1) * 10**6  # After whatever was sent in this same millisecond.
+        child.outbox.append(Command(id=PARENT_STOP + type, type=type, by=stop.by, why=stop.detail, sent_ns=sent_ns))
 
 
 def forward(change: Change, pending: Pending, command: Command) -> None:

@@ -50,15 +50,30 @@ def _has_other_writers(spec: AgentSpec, name: str) -> bool:
     return any(tool.region == name for tool in spec.tools) or any(fan.into == name for fan in fans)
 
 
-def put(change: Change, name: str, text: str, *, key: str = "", taint: Taint, force: bool = False) -> str | None:
-    """Add an entry, or in a keyed region replace one. Returns why not, if the region keeps all and is full."""
+def put(
+    change: Change,
+    name: str,
+    text: str,
+    *,
+    key: str = "",
+    taint: Taint,
+    force: bool = False,
+    unseen: Sequence[Entry] | None = None,
+) -> str | None:
+    """Add an entry, or in a keyed region replace one. Returns why not, if there is no room.
+
+    There is none in a full region that keeps everything, nor where this or an `unseen` entry would be evicted.
+    """
     region, entries = change.spec.region(name), change.state.regions.get(name, ())
     entry = text_entry(text, key=key)
     at = next((at for at, each in enumerate(entries) if each.key == key), None) if region.kind == "keyed" else None
     others = entries if at is None else entries[:at] + entries[at + 1 :]
+    must_stay = others if region.kind in _NEVER_EVICTED or (region.kind == "clearable" and unseen) else unseen
     budget = budget_of(region, change.turn.window)
-    if region.kind in _NEVER_EVICTED and not force and size_of(others) + tokens_of(entry.message) > budget:
-        return f"The region {name} is full: it may hold {budget:,} tokens."
+    if must_stay is not None and region.kind != "compacting" and not force:
+        is_too_many = region.kind == "sliding_window" and len(must_stay) >= region.max_entries
+        if is_too_many or size_of(must_stay) + tokens_of(entry.message) + len(key) // 2 > budget:
+            return f"The region {name} is full: it may hold {budget:,} tokens."
     change.state.regions[name] = others
     change.add(entry, name, at=at, taint=taint)
     return None

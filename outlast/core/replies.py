@@ -59,6 +59,12 @@ def take_reply(change: Change, step: Step, ended: dict[str, Any], result: Replie
     turn.failures, turn.last_failure, turn.not_before_ms, turn.overflows = 0, "", 0, 0
     ended = ended | {"usage": None if reply.usage == Usage() else reply.usage}
     if step.kind == "compaction":
+        turn.unusable_replies += 1
+        is_usable = text_of(reply.parts).strip() and reply.finish != "refusal"
+        if not is_usable and turn.unusable_replies < MAX_UNUSABLE_REPLIES:  # In the end, the run goes on without one.
+            change.emit("step.ended", **ended, status="failed", reason="no_summary", region=step.region)
+            return
+        turn.unusable_replies = 0
         change.emit("step.ended", **ended, status="completed", region=step.region, text=text_of(reply.parts))
         take_summary(change, step.region, step.entries, text_of(reply.parts))
         return

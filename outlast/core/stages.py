@@ -7,21 +7,32 @@ from outlast.core.change import Change
 from outlast.core.content import ToolCall
 from outlast.core.regions import clear
 from outlast.core.spec import END, Edge, Gate
-from outlast.core.state import Ending, Fan, Leaving, Stop, Visit
+from outlast.core.state import ITEMS, Ending, Fan, Leaving, Stop, Visit
 
 MAX_GATE_FAILURES = 10
 _MAX_NUDGES = 3
+_MAX_IDLE_VISITS = 20
 _TO_END = Edge(to=END)
 
 
-def enter(change: Change, name: str, reason: str) -> None:
+def enter(change: Change, name: str, reason: str, *, keep_items: bool = False) -> None:
+    """With `keep_items`, a fan-out that was cut short goes on with the items that are not done."""
     turn, stage = change.turn, change.spec.stage(name)
+    turn.idle_visits += 1
+    if turn.idle_visits > _MAX_IDLE_VISITS:
+        detail = f"The stages go round with no work done. {change.head.notes[-1] if change.head.notes else ''}"
+        change.head.notes = change.head.notes[:-_MAX_IDLE_VISITS]
+        turn.stop = Stop(status="failed", reason="max_visits", detail=detail)
+        return
     if stage.max_visits and turn.visits.get(name, 0) >= stage.max_visits:
         detail = f"The stage {name} has been entered {stage.max_visits} times, which is its `max_visits`."
         turn.stop = Stop(status="failed", reason="max_visits", detail=detail)
         return
     change.head.position.stage = name
-    turn.visit = Visit(fan=Fan() if stage.fan_out else None)
+    if not (keep_items and change.state.regions.get(ITEMS)):
+        change.state.regions.pop(ITEMS, None)
+    total = len(change.state.regions[ITEMS]) if ITEMS in change.state.regions else None
+    turn.visit = Visit(fan=Fan(total=total) if stage.fan_out else None)
     turn.model = turn.failures = turn.not_before_ms = turn.learned_window = turn.overflows = turn.unusable_replies = 0
     if change.spec.stages:
         turn.visits[name] = turn.visits.get(name, 0) + 1
@@ -51,7 +62,7 @@ def set_back(change: Change, reason: str, limit: int, note: str) -> None:
 def take_final_reply(change: Change, text: str, output: str, problem: str) -> None:
     """The model has replied with no call. `output` is the reply as valid output, or else `problem` says why not."""
     edges, visit = change.stage.next or (_TO_END,), change.turn.visit
-    edge = next((edge for edge in edges if (edge.to == END if visit.may_end else not edge.hint)), None)
+    edge = next((edge for edge in edges if (edge.to == END and edge.hint if visit.may_end else not edge.hint)), None)
     if edge is None:
         set_back(change, "no_choice", _MAX_NUDGES, "Call next_stage to say where to go from here.")
     elif edge.to == END and problem:
@@ -81,7 +92,7 @@ def is_out_of_iterations(change: Change) -> bool:
 
 def leave(change: Change, leaving: Leaving) -> Ending | bool:
     """Go along an edge as far as can be now: its gate, then the review, then over. False means that it waits."""
-    edge, turn = leaving.edge, change.turn
+    edge = leaving.edge
     if problem := _unmet(change, edge.gate):
         set_back(change, "gate", MAX_GATE_FAILURES, f"This stage is not done: {problem}")
         return True
@@ -96,18 +107,23 @@ def leave(change: Change, leaving: Leaving) -> Ending | bool:
         return False
     for name in edge.clear:
         clear(change, name)
-    turn.to_compact += edge.compact
+    position = change.head.position
+    position.to_compact += [name for name in edge.compact if name not in position.to_compact]
     if edge.to == END:
-        is_answer = leaving.reason == "replied" or change.spec.output is None
-        return (
-            Ending(status="completed", result=leaving.result)
-            if is_answer
-            else Ending(status="failed", error=leaving.result)
-        )
+        return _ending(change, leaving)
     why = "" if leaving.reason in ("replied", "chosen") else f"{leaving.result} "
     change.head.notes.append(f"[{why}The stage {edge.to} begins.]")
     enter(change, edge.to, leaving.reason)
     return True
+
+
+def _ending(change: Change, leaving: Leaving) -> Ending:
+    if leaving.reason == "replied":
+        return Ending(status="completed", result=leaving.result)
+    if leaving.reason not in ("stuck", "max_iterations") or change.spec.output is not None:
+        return Ending(status="failed", error=leaving.result)
+    said = (each.message.text for each in reversed(change.state.conversation) if each.message.role == "assistant")
+    return Ending(status="completed", result=next(said, ""))
 
 
 def _unmet(change: Change, gate: Gate) -> str | None:

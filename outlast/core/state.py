@@ -10,8 +10,12 @@ from outlast.core.commands import Command
 from outlast.core.content import Message, ToolCall, Usage
 from outlast.core.events import Partial, Pending
 from outlast.core.settings import Taint
-from outlast.core.spec import CONVERSATION, DEFAULT_WINDOW_TOKENS, Edge, Effect, Limits, Recovery
+from outlast.core.spec import CONVERSATION, Edge, Effect, Limits, Recovery
 
+ITEMS = "fan-out items"
+"""The region that holds a fan-out's items, and marks those that are done. No user's region can have this name."""
+PARENT_STOP = "parent-"
+"""How the id of a command begins with which a parent stops its child."""
 StepKind = Literal["model_call", "compaction", "tool_call", "recovery", "gate"]
 """A `gate` is the I/O that a stage needs: an edge's command, or the files that it fans out over."""
 EndStatus = Literal["completed", "failed", "interrupted", "cancelled"]
@@ -28,6 +32,8 @@ class Parent(Value):
     taint: Taint = "public"
     tokens_left: int | None = None
     cost_left_usd: float | None = None
+    steps_left: int | None = None
+    time_left_s: float | None = None
 
 
 class RunRecord(Value):
@@ -158,7 +164,7 @@ class Child(Editable):
     started_ms: int
     item: int = 0
     is_created: bool = False
-    is_stopping: bool = False
+    stopped_by: Literal["", "interrupt", "cancel"] = ""
     version: int = 0
     pending: list[Pending] = Field(default_factory=list)
     outbox: list[Command] = Field(default_factory=list)
@@ -214,12 +220,13 @@ class Turn(Editable):
     at_limit: Pending | None = None
     visit: Visit = Field(default_factory=Visit)
     visits: dict[str, int] = Field(default_factory=dict)
-    window: int = DEFAULT_WINDOW_TOKENS
-    """That of the last model call, which regions' shares refer to."""
+    idle_visits: int = 0
+    """Stages entered since the last model call or child."""
+    window: int = 8000
+    """That of the last model call, which regions' shares refer to. Until there is one, a small one is assumed."""
     learned_window: int = 0
     """Set once the model in use has refused a request as too large."""
     overflows: int = 0
-    to_compact: list[str] = Field(default_factory=list)
     compaction_budget: int = 0
     children: dict[str, Child] = Field(default_factory=dict)
     model: int = 0
@@ -243,6 +250,7 @@ class Position(Editable):
     usage: Usage = Usage()
     tool_calls: int = 0
     has_cut_output: bool = False
+    to_compact: list[str] = Field(default_factory=list)
     taint: Taint = "public"
     """The highest level that the model has been shown."""
     region_taints: dict[str, Taint] = Field(default_factory=dict)

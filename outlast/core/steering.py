@@ -9,7 +9,7 @@ from outlast.core.commands import Command, Malformed
 from outlast.core.content import Message, Text
 from outlast.core.events import Pending, Said
 from outlast.core.spec import CONVERSATION
-from outlast.core.state import Ending, EndStatus, Entry, Queued, Stop
+from outlast.core.state import PARENT_STOP, Ending, EndStatus, Entry, Queued, Stop
 from outlast.core.summary import Summary, summarise
 from outlast.core.turns import advance, drop_planned
 
@@ -171,9 +171,10 @@ def _stop(change: Change, command: Command) -> None:
         return
     _unpause(change, command)
     status: EndStatus = "cancelled" if command.type == "cancel" else "interrupted"
-    if command.type == "cancel":
+    # A child's queued message would start a turn that its parent no longer waits for.
+    if command.type == "cancel" or (change.record.parent and command.id.startswith(PARENT_STOP)):
         for message_id in head.queue:
-            _fail(change, message_id, "send", "the run was cancelled before the model saw the message")
+            _fail(change, message_id, "send", f"the run was {status} before the model saw the message")
         head.queue = {}
     if head.turn is None:
         head.ending = Ending(status=status)

@@ -69,14 +69,15 @@ def _begin_turn(change: Change) -> bool:
     head.turn = change.turns[head.turns] = Turn(
         spec=spec.digest,
         started_ms=change.now_ms,
-        limits=spec.limits,
+        limits=budgets.limits_under(parent, spec.limits),
         recovery=spec.recovery,
         traceparent=first.traceparent,
     )
+    head.turn.window = spec.models[0].window or head.turn.window
     change.raise_taint(CONVERSATION, parent.taint if parent else "public")
     regions.seed(change)
     change.emit("turn.started", messages=take_messages(change))
-    stages.enter(change, head.position.stage if was_cut_short else spec.entry, "turn")
+    stages.enter(change, head.position.stage if was_cut_short else spec.entry, "turn", keep_items=bool(was_cut_short))
     return True
 
 
@@ -128,6 +129,5 @@ def end_turn(change: Change, ending: Ending, reason: str = "", by: str = "") -> 
         usage=turn.usage,
         duration_ms=max(change.now_ms - turn.started_ms, 0),
     )
-    change.state.regions.pop(children.ITEMS, None)
     head.turn, head.ending = None, ending
     return True

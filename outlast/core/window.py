@@ -125,7 +125,7 @@ def cut_entries(entries: Sequence[Entry], tokens: int) -> Sequence[Entry]:
 
 def _due_for_compaction(change: Change, name: str, budget: int) -> int:
     """How many of the oldest entries to summarise."""
-    entries, is_ordered = change.state.regions.get(name, ()), name in change.turn.to_compact
+    entries, is_ordered = change.state.regions.get(name, ()), name in change.head.position.to_compact
     if not is_ordered and (change.spec.region(name).kind != "compacting" or size_of(entries) <= budget):
         return 0
     if is_ordered and name != CONVERSATION:
@@ -135,7 +135,7 @@ def _due_for_compaction(change: Change, name: str, budget: int) -> int:
     kept = last_request(entries, count, budget // 4)
     if any(entry.role != "summary" and (entry,) != kept for entry in entries[:count]):
         return count
-    change.turn.to_compact = [each for each in change.turn.to_compact if each != name]
+    change.head.position.to_compact = [each for each in change.head.position.to_compact if each != name]
     return 0
 
 
@@ -143,13 +143,25 @@ def _compaction(change: Change, name: str, count: int, budget: int, room: int, r
     summary_tokens = max(min(budget // 5, _MAX_SUMMARY_TOKENS), 20)
     prompt = _SUMMARISE.format(words=summary_tokens // 3)
     room -= text_tokens(prompt) + 6
-    entries = change.state.regions[name][:count]
+    entries = _oldest_within(change.state.regions[name][:count], room)
+    count = len(entries)
     cap = max(fair_cap([entry.tokens for entry in entries], room), 30)
     text = "\n".join(cut_text(_transcript((entry,)), cap) for entry in entries)
     request = _measured(Message(role="user", parts=(Text(text=cut_text(text, room)),)))
     change.turn.compaction_budget = budget
     smaller = min(int(_SHRINK * change.turn.window), change.turn.window - int((1 - _SHRINK) * (request.tokens + asked)))
     return View(prompt, (request,), (), 1, reserve, smaller, compacts=name, count=count)
+
+
+def _oldest_within(entries: Sequence[Entry], tokens: int) -> Sequence[Entry]:
+    """As much as one compaction can read whole, and at least one group that is new. The next takes the rest."""
+    count, has_new = 0, False
+    for group in groups_of(entries):
+        tokens -= size_of(group)
+        if has_new and tokens < 0:
+            break
+        count, has_new = count + len(group), has_new or not group[0].role
+    return entries[:count]
 
 
 def _transcript(entries: Sequence[Entry]) -> str:
@@ -174,4 +186,3 @@ def take_summary(change: Change, name: str, count: int, summary: str) -> None:
     change.state.regions[name] = last_request(entries, count, budget // 4) + entries[count:]
     taint = change.head.position.region_taints.get(name, "public")
     change.add(text_entry(f"[A summary of what came before:]\n{text}", role="summary"), name, at=0, taint=taint)
-    change.turn.to_compact = [each for each in change.turn.to_compact if each != name]

@@ -52,7 +52,7 @@ class RunWorkflow:
         self._running: dict[int, Handle] = {}
         self._problem = ""
         self._family = Family()
-        self._revive = True
+        self._revive = "version" not in start  # Continuing as new loses no child.
         self._display = Display()
 
     @workflow.run

@@ -49,6 +49,8 @@ CALLS = [ToolCall(name="t")] * 4 + [ToolCall(name="child"), ToolCall(name="ask_u
 
 
 class Driver:
+    record = RECORD
+
     def __init__(self, seed):
         self.random = chance = random.Random(seed)
         recovery = Recovery(
@@ -69,7 +71,9 @@ class Driver:
         self.state, self.events, self.sent, self.zombies, self.count = State(), [], [], [], 0
 
     def change(self, rule):
-        change = Change(self.state, RECORD, self.spec, {self.spec.digest: self.spec}, now_ms=1000 + self.state.version)
+        change = Change(
+            self.state, self.record, self.spec, {self.spec.digest: self.spec}, now_ms=1000 + self.state.version
+        )
         rule(change)
         advance(change)
         delta = Delta.model_validate_json(delta_of(change).dump())
@@ -87,9 +91,11 @@ class Driver:
 
     def command(self, type, **fields):
         self.count += 1
-        command = Command(id=f"k{self.count}", type=type, **fields)
+        return self.apply(Command(id=f"k{self.count}", type=type, **fields))
+
+    def apply(self, command):
         self.change(lambda change: apply_command(change, command))
-        if type != "worker_restarted":
+        if command.type != "worker_restarted":
             assert not self.change(lambda change: apply_command(change, command)), "a command applied twice"
         return command.id
 

@@ -72,9 +72,9 @@ def test_any_sequence_gives_a_request_that_fits_pairs_keeps_pinned_text_and_tain
                 )
                 if roll > 0.95:
                     regions.clear(change, chance.choice([name, CONVERSATION]))
-                    change.turn.to_compact.append(chance.choice([name, CONVERSATION]))
+                    change.head.position.to_compact.append(chance.choice([name, CONVERSATION]))
 
-            for _ in range(10):
+            for _ in range(100):
                 view = fit(change, room, "You are an agent.")
                 size = (
                     text_tokens(view.prompt) + tool_tokens(view.tools) + sum(tokens_of(e.message) for e in view.entries)

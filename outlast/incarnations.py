@@ -53,6 +53,9 @@ class Incarnations:
         found = [path.parent.name for path in self.folder.glob(f"*/{_slot(queue)}")]
         return [each for each in found if self.fate(each) == fate]
 
+    def count_alive(self) -> int:
+        return sum(self.fate(folder.name) == "alive" for folder in self.folder.glob("*/"))
+
     def runs_left(self, incarnation: str, queue: str) -> dict[str, str]:
         """Run ids by uid."""
         left = {}

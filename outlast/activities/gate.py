@@ -9,9 +9,9 @@ from outlast.core.state import Step
 from outlast.core.steps import Checked, Lost, start_gate
 from outlast.core.text import clean, one_line
 from outlast.core.tokens import cut_text
+from outlast.tools.builtin import BUILTIN
 from outlast.tools.calling import in_thread
 from outlast.tools.search import files_matching
-from outlast.tools.builtin import BUILTIN
 
 _OUTPUT_TOKENS = 3000
 _COMMAND_TIMEOUT_S = 1800

@@ -79,8 +79,8 @@ class Keyboard:
             word, _, rest = line.strip().partition(" ")
             word = word.lower().rstrip(",.:")
             answer = next((each for each in answers if word in (each, each[0])), None)
-            # "a better way is…" must not be taken for "always".
-            if answer and not (answer == "always" and rest):
+            # Neither "a better way is…" nor "yes, but…" may run the call as it stands.
+            if answer and not (answer in ("always", "yes") and rest):
                 return answer, rest.strip()
 
     async def _read_line(self) -> str:

@@ -61,6 +61,7 @@ async def detach(runs: Sequence[Run], service: Service) -> None:
 async def _serve(args: Namespace) -> int:
     async with opened() as client:
         runs = [client.run(each) for each in args.run]
+        await client._backend.connection()  # Now, and not after someone has stopped the server on purpose.
         _note(f"serves {', '.join(args.run)}")
         while runs:
             service, given_up = Service(args.grace), list[Run]()

@@ -2,10 +2,12 @@
 
 import codecs
 import json
+import logging
 import mimetypes
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from outlast.core.content import File, Image
 from outlast.core.text import one_line
 from outlast.errors import UsageError
 
+_log = logging.getLogger("outlast")
 _TOO_LARGE = f"a message may hold {MAX_MESSAGE_BYTES // MIB} MiB. Put the content in the workspace and name the file."
 
 
@@ -31,9 +34,20 @@ def message(text: str | None, files: Sequence[str], command_id: str | None, why:
         text = ""
     elif is_from_stdin(text):
         text = _stdin()
+    elif _stdin_has_data():
+        _log.warning("Stdin is not read when a message is given. Pipe in both, or use --attach /dev/stdin.")
     if not (text or "").strip() and not attachments:
         raise UsageError("The message is empty. Give it as an argument, in quotes, or pipe it in.")
     return make_command("send", command_id, None, text=text, attachments=tuple(attachments), why=why)
+
+
+def _stdin_has_data() -> bool:
+    with suppress(OSError, ImportError):
+        import fcntl
+        import termios
+
+        return not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    return False
 
 
 def _stdin() -> str:

@@ -1,6 +1,7 @@
 """`status` and `ps`. Neither needs a worker."""
 
 from argparse import Namespace
+from typing import get_args
 
 from rich.cells import cell_len
 
@@ -8,7 +9,10 @@ from outlast.cli import inputs, words
 from outlast.cli.access import as_stored, is_served, opened
 from outlast.cli.screen import Line, err, fit, out
 from outlast.client import Client, Status
+from outlast.core.summary import RunState
 from outlast.core.text import one_line
+from outlast.store.base import off_loop
+from outlast.store.runs import StoredRun
 
 
 async def status(args: Namespace) -> int:
@@ -21,12 +25,24 @@ async def status(args: Namespace) -> int:
         is_open = not (await as_stored(run)).is_terminal
         served = not is_open or await is_served(client._backend, now.task_queue)
         connection = client._backend._connection
-        out.lines(_facts(now, connection.link(run.id) if connection else None))
+        queued = await off_loop(_queued, await run._stored()) if is_open else ""
+        out.lines(_facts(now, connection.link(run.id) if connection else None, queued))
         out.lines(_present(now, is_open=is_open, served=served))
     return 0
 
 
-def _facts(status: Status, link: str | None) -> list[Line]:
+def _queued(stored: StoredRun) -> str:
+    """What has been asked of the run and does not show yet."""
+    head, types = stored.checkpoints.load().state.head, [command.type for command in stored.commands()]
+    notes = [
+        types and f"{words.count(len(types), 'command')} not yet applied ({', '.join(types)})",
+        head.queue and f"{words.count(len(head.queue), 'message')} for the next model call",
+        head.paused and head.turn and head.turn.steps and "a pause, once the running steps end",
+    ]
+    return "; ".join(str(note) for note in notes if note)
+
+
+def _facts(status: Status, link: str | None, queued: str) -> list[Line]:
     health, usage = words.health(status), status.usage
     facts = {
         "Agent": status.agent,
@@ -38,7 +54,7 @@ def _facts(status: Status, link: str | None) -> list[Line]:
         "Parent": status.parent,
         "Started": f"{words.ago(status.created_at)}, last changed {words.ago(status.updated_at)}",
         "Labels": ", ".join(f"{key}={value}" for key, value in status.labels.items()),
-        "Inbox": status.unapplied_commands and f"{words.count(status.unapplied_commands, 'command')} not yet applied",
+        "Inbox": queued,
         "Web UI": link,
     }
     lines: list[Line] = [[(status.run, "bold"), "  ", (health.word, health.style)]]
@@ -69,7 +85,15 @@ def _present(status: Status, *, is_open: bool, served: bool) -> list[Line]:
 async def matching(client: Client, args: Namespace) -> list[Status]:
     states = [each.strip().lower().replace("-", "_") for given in args.state for each in given.split(",")]
     agent = args.agent and args.agent.strip()
-    return await client.runs(all=args.all, states=states, agent=agent, labels=inputs.labels(args.label))
+    labels, shown = inputs.labels(args.label), words.SHOWN_STATES - set(get_args(RunState))
+    if not shown.intersection(states := [each.replace(" ", "_") for each in states]):
+        return await client.runs(all=args.all, states=states, agent=agent, labels=labels)
+    found = await client.runs(all=args.all, agent=agent, labels=labels)
+    return [
+        each
+        for each in found
+        if {each.state, words.health(each).word.replace(" ", "_").replace("-", "_")} & set(states)
+    ]
 
 
 def none_found(args: Namespace) -> str:

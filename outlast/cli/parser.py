@@ -17,6 +17,8 @@ Exit status: 0 done, 1 failed, 2 bad usage or input, 3 the run waits for a perso
 class _Command(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         message = "".join(each if each.isprintable() else repr(each)[1:-1] for each in message)
+        if message.startswith("unrecognized arguments: ") and " -" not in message:
+            message += ". Put a prompt or message in quotes"
         self.exit(2, f"error: {message.rstrip('.')}. See `{self.prog} --help`.\n")
 
     def add(self, name: str, help: str, metavar: str | None = None, **options: Any) -> "_Command":
@@ -96,7 +98,7 @@ def _commands() -> dict[str, dict[str, _Command]]:
     each.add("--task-queue", "serve this task queue, not one named after each agent", "QUEUE").grace()
     each = command("Run", "start", "running", "Start a run for a worker to serve, and print its id.")
     each.add("agent", "an agent's name, or its file").new_run("the worker's current one")
-    each.add("--task-queue", "the task queue that its workers serve", "QUEUE")
+    each.add("--task-queue", "the task queue that its workers serve", "QUEUE").json("print its status")
     command("Run", "wait", "running", "Follow a run that a worker serves, and print its answer.").run().json(final)
 
     command("Look", "ps", "looking", "List open runs.").filters()

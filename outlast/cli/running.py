@@ -125,7 +125,7 @@ async def start(args: Namespace) -> int:
     command = inputs.message(args.prompt, args.attach, _FIRST_MESSAGE)
     async with opened() as client:
         handle, _ = await _begin(client, record, command, args)
-        return await leave_running(handle, None)
+        return await leave_running(handle, None, as_json=args.json)
 
 
 def _agent_name(given: str) -> str:

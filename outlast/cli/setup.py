@@ -10,6 +10,7 @@ from pathlib import Path
 from outlast.cli.screen import err, out
 from outlast.errors import OutlastError, UsageError
 from outlast.home import home
+from outlast.incarnations import Incarnations
 
 _MODELS = {"ANTHROPIC_API_KEY": "anthropic:claude-sonnet-4-5", "OPENAI_API_KEY": "openai:gpt-5"}
 _NO_MODEL = "scripted:echo"
@@ -76,6 +77,8 @@ def server(args: Namespace) -> int:
     if args.action == "stop":
         was_up = stop_server(home())
         err.line("Stopped the local server. Open runs keep their state." if was_up else "No local server is running.")
+        if was_up and (live := Incarnations(home()).count_alive()):
+            err.line((f"Workers that are still running ({live}) wait until you type `outlast server start`.", "yellow"))
         found = None
     else:
         found = ensure_server(home()) if args.action == "start" else server_status(home())

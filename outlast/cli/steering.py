@@ -5,12 +5,13 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from outlast.cli import inputs
-from outlast.cli.access import as_stored, last_seq, opened
+from outlast.cli.access import as_stored, has_ended, is_served, last_seq, opened
 from outlast.cli.running import say_if_unserved
 from outlast.cli.screen import err
 from outlast.cli.serving import Service, attend
 from outlast.cli.words import to_type, typed
 from outlast.client import Client, Run
+from outlast.client.unserved import finish_cancelling
 from outlast.errors import UsageError
 
 
@@ -20,6 +21,9 @@ async def _steer(args: Namespace, act: Callable[[Run], Awaitable[Any]], done: st
         run = client.run(args.run)
         after = await last_seq(run)
         await act(run)
+        if goal == "cancelled" and has_ended(await as_stored(run)) and not args.follow:
+            err.line(f"Cancelled {run.id}.")
+            return 0
         err.line(f"{done} {run.id}.")
         if args.follow:
             is_spent = args.command == "send" and inputs.is_from_stdin(args.text)
@@ -49,7 +53,13 @@ async def pause(args: Namespace) -> int:
 
 
 async def cancel(args: Namespace) -> int:
-    return await _steer(args, lambda run: run.cancel(why=args.why), "Cancelling", "cancelled")
+    async def act(run: Run) -> None:
+        await run.cancel(why=args.why)
+        stored = await run._stored()
+        if not await is_served(run._backend, stored.record.task_queue):
+            await finish_cancelling(run._backend, stored)
+
+    return await _steer(args, act, "Cancelling", "cancelled")
 
 
 async def approve(args: Namespace) -> int:

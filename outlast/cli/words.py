@@ -13,6 +13,8 @@ from outlast.core.cursor import call_label
 from outlast.core.progress import Snapshot, duration
 from outlast.core.summary import Pending
 from outlast.core.text import one_line
+from outlast.home import home
+from outlast.incarnations import Incarnations
 from outlast.names import queue_of
 
 REASONS = {
@@ -43,6 +45,9 @@ _STATES = {
     "cancelled": ("cancelled", "dim"),
 }
 _WORST_FIRST = ("dead", "no worker", "no workflow", "stuck", "retrying", "held", "waiting", "recovering", "working")
+SHOWN_STATES = {
+    word.replace(" ", "_").replace("-", "_") for word in (*_WORST_FIRST, "queued", *(w for w, _ in _STATES.values()))
+}
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
@@ -251,6 +256,13 @@ def choices(run: str, pending: Pending, *, follow: bool = False) -> list[tuple[s
 
 
 def remedy(status: Status) -> Line:
+    if (
+        health(status).word == "dead"
+        and is_local(status.task_queue)
+        and Incarnations(home()).serving(status.task_queue, "alive")
+    ):
+        advice = "Its process is still there, perhaps stopped by Ctrl-Z. Wake it with `fg`, or kill it and then"
+        return to_type(advice, mend(status))
     return to_type("To end the turn" if health(status).word in ("stuck", "waiting") else "To mend it", mend(status))
 
 

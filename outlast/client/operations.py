@@ -75,8 +75,14 @@ async def _snapshot(backend: Backend, info: PendingActivityInfo, queue: str, pol
         "last_started_time"
     )
     report, detail = await _report(backend, info), None
-    if is_begun and (report is None or report.heartbeat_at_ms < info.last_started_time.ToMilliseconds()):
+    # A frozen worker's open poll can take the retry of what it has just timed out on. That is no sign of life.
+    was_silent = failure.HasField("timeout_failure_info")
+    if is_begun and (
+        report is None or (report.heartbeat_at_ms < info.last_started_time.ToMilliseconds() and not was_silent)
+    ):
         report = _before_first_beat(operation, units, info.last_started_time.ToMilliseconds())
+    if report and is_begun and Incarnations(home()).fate(info.last_worker_identity.rpartition("/")[2]) == "dead":
+        report, detail = report.model_copy(update={"stale_threshold_ms": 0}), "Its process has ended."
     if info.paused:
         detail = "Its activity is paused in Temporal. `temporal activity unpause` lets it go on."
     elif not is_begun:
@@ -105,7 +111,7 @@ async def _report(backend: Backend, info: PendingActivityInfo) -> Report | None:
         report = Report.model_validate((await converter.decode(info.heartbeat_details.payloads))[0])
     except ValidationError:
         return None
-    if not info.HasField("last_heartbeat_time"):
+    if not info.HasField("last_heartbeat_time") or info.last_heartbeat_time == info.last_started_time:
         return report
     shift_ms = info.last_heartbeat_time.ToMilliseconds() - report.heartbeat_at_ms
     moved: dict[str, Any] = {

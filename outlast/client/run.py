@@ -158,7 +158,9 @@ class Run:
         if problem and not is_durable:
             if seen.unapplied:  # Whoever stored the answer that is in the way may have died before signalling.
                 await self._backend.signal(stored.record, WAKE_SIGNAL)
-            raise UsageError(f"Cannot {type} {self.id}: {problem}. See `outlast status {self.id}`.")
+                problem += "; an earlier command is still to be applied"
+            command_line = f"outlast status {'-- ' * self.id.startswith('-')}{self.id}"
+            raise UsageError(f"Cannot {type} {self.id}: {problem}. See `{command_line}`.")
         await deliver(self._backend, stored, command, is_durable=is_durable)
 
 

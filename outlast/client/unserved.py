@@ -1,0 +1,57 @@
+"""Cancelling a run that no worker serves, perhaps because none can: its agent, key or workspace is gone."""
+
+from contextlib import suppress
+
+from temporalio.service import RPCError
+
+from outlast.client.backend import RPC_TIMEOUT, Backend
+from outlast.core.change import Change
+from outlast.core.commands import Command
+from outlast.core.spec import AgentSpec, ModelSpec
+from outlast.core.steering import apply_command
+from outlast.core.steps import Lost, close_open
+from outlast.core.summary import summarise
+from outlast.home import home
+from outlast.incarnations import Incarnations
+from outlast.store.base import off_loop
+from outlast.store.journal import Journal
+from outlast.store.runs import StoredRun
+
+
+async def finish_cancelling(backend: Backend, stored: StoredRun) -> bool:
+    """Apply a stored `cancel` from here. False if only a worker can: a child, or a step that may be alive, is open.
+
+    The journal takes any writer, so this is safe even if a worker starts meanwhile.
+    """
+    commands = await off_loop(stored.commands)
+    if not (commands and isinstance(commands[-1], Command) and commands[-1].type == "cancel"):
+        return False
+    # A turn that a queued message begins is ended by the cancel in the same change, so nothing reads this spec.
+    journal = Journal(stored, AgentSpec(name=stored.record.agent, models=(ModelSpec(name=""),)))
+    attempts = [step.attempt for step in (await journal.refresh()).steps.values() if step.attempt]
+    lost = {
+        each.step: Lost("worker_lost", partial=await off_loop(stored.partial, each.step), over=True)
+        for each in attempts
+        if Incarnations(home()).fate(each.incarnation) == "dead"
+    }
+
+    def rule(change: Change) -> None:
+        close_open(change, lost)
+        for command in commands:
+            apply_command(change, command)
+        if not summarise(change.state).is_terminal:
+            raise _NeedsWorkerError
+
+    try:
+        await journal.transact(rule)
+    except _NeedsWorkerError:
+        return False
+    await off_loop(stored.drop_commands, [command.id for command in commands])
+    with suppress(RPCError):
+        handle = (await backend.connection()).temporal.get_workflow_handle(stored.record.run)
+        await handle.terminate(reason="The run was cancelled while no worker served it.", rpc_timeout=RPC_TIMEOUT)
+    return True
+
+
+class _NeedsWorkerError(Exception):
+    pass

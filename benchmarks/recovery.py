@@ -1,4 +1,5 @@
-"""How soon a restarted worker moves a run again, and whether it recovers many in triage order."""
+"""How soon a restarted worker moves a run again, and whether it recovers many in triage order; and how soon an
+interrupt takes effect."""
 
 import argparse
 import asyncio
@@ -11,7 +12,7 @@ from datetime import datetime
 from benchmarks.bench import report, scratch_world
 from outlast import Client
 from tests.support.mock_model import MockModel, Step, Tries, call
-from tests.support.world import World, until
+from tests.support.world import World, script_call, until
 
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
@@ -72,6 +73,24 @@ async def recover_many(world: World, count: int) -> tuple[float, float, bool]:
     return first_s, last_s, is_in_order and {end.reason for end in ends} == {"worker_restarted"}
 
 
+async def interrupt_s(world: World) -> float:
+    """The slowest of five interrupts of a shell command that ignores SIGTERM, from the call to the turn's end."""
+    command = script_call("shell", command="trap '' TERM; echo begun >> begun; sleep 600")
+    world.agent_file([[command]], tools=["shell"], extra='[approvals]\nshell = "allow"')
+    worker, times_s = world.worker(), []
+    async with await Client.connect() as client:
+        for _ in range(5):
+            run = (await client.send(world.name, "Go.")).run
+            await until(lambda: len(world.lines("begun")) > len(times_s))
+            started = time.monotonic()
+            await run.interrupt()
+            assert (await run.wait()).state == "interrupted"
+            times_s.append(time.monotonic() - started)
+    worker.terminate()
+    await asyncio.to_thread(worker.wait)
+    return max(times_s)
+
+
 async def measure(world: World, count: int) -> None:
     rows = []
     for rounds in (0, 39):  # The second is the longest history that a worker may have to replay.
@@ -81,6 +100,8 @@ async def measure(world: World, count: int) -> None:
         rows.append(
             (f"Restart in round {rounds + 1}, against a cold run (at most +1.5 s)", figure, again_s <= cold_s + 1.5)
         )
+    stop_s = await interrupt_s(world)
+    rows.append(("An interrupt ends a stubborn command within (at most 2 s)", f"{stop_s:.2f} s", stop_s <= 2))
     first_s, last_s, is_in_order = await recover_many(world, count)
     report(
         *rows,

@@ -57,7 +57,8 @@ def test_the_schema_has_the_words_that_the_loader_takes():
 
 
 def test_the_reference_names_every_key():
-    named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", DOCS))))
+    docs = DOCS + (ROOT / "docs/mcp.md").read_text()
+    named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", docs))))
     assert {key for keys in KEYS.values() for key in keys} - named == set()
 
 

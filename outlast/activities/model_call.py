@@ -79,7 +79,7 @@ async def _call(job: Job, turn: Turn, spec: AgentSpec, choice: ModelSpec) -> Non
 
     async def work() -> Replied:
         if problem or isinstance(view, NoRoomError):
-            raise problem or UsageError(str(view))
+            raise problem or ModelError(str(view), "overflow")  # The next model in the list may have more room.
         pulse.operation = "compaction" if view.compacts else "model_call"
         model, request = run.agent.model(choice), await build_request(job, state, view)
         stream = functools.partial(_stream, job, model, request)

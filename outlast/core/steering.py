@@ -129,8 +129,18 @@ def _answer(change: Change, pending: Pending, command: Command) -> None:
         )
     else:
         turn.calls[pending.call].state, turn.calls[pending.call].preview = "ready", ""
-        if command.always and pending.tool and pending.tool not in change.head.allowed_tools:
-            change.head.allowed_tools.append(pending.tool)
+        if command.always and pending.tool:
+            _allow(change, pending.tool)
+
+
+def _allow(change: Change, tool: str) -> None:
+    """For the rest of the run, and for the calls that are already waiting, unless they ask because of taint."""
+    if tool not in change.head.allowed_tools:
+        change.head.allowed_tools.append(tool)
+    for call_id, call in change.turn.calls.items():
+        if call.tool == tool and call.state == "asking" and not call.why_asked:
+            call.state, call.preview = "ready", ""
+            change.emit("input.resolved", kind="approval", call=call_id, tool=tool, decision="approved", by="always")
 
 
 def _review(change: Change, command: Command) -> None:

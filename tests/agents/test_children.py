@@ -5,6 +5,8 @@ import pytest
 from outlast import Agent, TurnError, tool
 from outlast.models import ModelError, ScriptedModel, call
 from tests.support.histories import histories
+from tests.support.mock_model import MockModel
+from tests.support.mock_model import call as mock_call
 from tests.support.tools import append, look
 from tests.support.world import until, until_state
 
@@ -161,3 +163,33 @@ async def test_a_fan_out_of_200_survives_a_kill_and_continue_as_new_and_starts_n
     assert len(await client.runs(all=True)) == 201
     assert len(await histories((await client._backend.connection()).temporal, turn.run.id)) > 1
     world.check(turn.run)
+
+
+@pytest.mark.timeout(400)
+async def test_kills_all_through_a_fan_out_of_writes_repeat_none_and_lose_none(world, client):
+    def script(request):
+        if request.prompt != "Child.":
+            return "Merged."
+        return mock_call("append_checked", line=request.messages[0].text) if len(request.messages) == 1 else "Done."
+
+    items = [f"item {number}" for number in range(24)]
+    with MockModel(script) as mock:
+        child = world.agent_file(
+            mock.spec("openai"), tools=["append_checked"], extra='prompt = "Child."\ndescription = "x"'
+        )
+        child.rename(world.folder / "each.toml")
+        world.agent_file(
+            mock.spec("openai"),
+            extra=f'[stages.all]\nfan_out = {{agent = "each.toml", items = {items}, concurrency = 3}}',
+        )
+        turn = await client.send(world.name, "Go.")
+        for done in (1, 6, 11, 16):
+            worker = world.worker()
+            await until(lambda done=done: len(world.lines()) >= done)
+            world.kill(worker)
+        world.worker()
+
+        assert await turn.result() == "Merged."
+    assert sorted(world.lines()) == sorted(items)
+    for run in (turn.run, *children_of(world, turn.run)):
+        world.check(run)

@@ -75,6 +75,13 @@ async def test_a_server_that_refuses_every_size_ends_the_turn(world, serve, send
     assert sizes == sorted(set(sizes), reverse=True)
 
 
+async def test_a_prompt_that_one_model_has_no_room_for_goes_to_the_next(world, serve, send):
+    with MockModel(["Small."], window=1000) as small, MockModel(["Large."]) as large:
+        await serve((small.spec("openai").plain(), large.spec("openai").plain()), prompt="word " * 2000)
+
+        assert await (await send()).result() == "Large."
+
+
 async def test_writing_a_region_leaves_the_start_of_the_request_as_it_was(world, serve, send):
     script = [call("write_region", key="k", text=f"value {number}") for number in range(3)]
     with MockModel([*script, "Done."]) as mock:

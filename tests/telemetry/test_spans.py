@@ -176,7 +176,7 @@ async def test_each_try_of_a_model_is_a_span_that_names_the_model_it_was_made_of
     with MockModel([overflow]) as first, MockModel([Step("Done.", usage=(70, 5), cached_tokens=60)]) as second:
         models = [first.spec("anthropic"), second.spec("openai-responses")]
         await one_turn(world, client, Agent(name=world.name, model=[each.plain() for each in models]))
-    failed, answered, turn = app.spans()
+    failed, *_, answered, turn = app.spans()  # The first model is tried with smaller and smaller requests.
     assert [span.name for span in (failed, answered)] == [f"chat {each.name.split(':')[1]}" for each in models]
     assert [span.attributes["gen_ai.provider.name"] for span in (failed, answered)] == ["anthropic", "openai"]
     assert (failed.kind, failed.status.status_code) == (SpanKind.CLIENT, StatusCode.ERROR)

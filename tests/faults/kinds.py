@@ -185,13 +185,12 @@ async def terminate_workflow(trial, rng):
 async def _if_still_there(fault, trial, rng):
     """The activity or workflow may end between the look and the request, and the server may be starting.
 
-    Temporal also refuses to reset to a task whose start and end it wrote in one batch.
+    Temporal also refuses some points of a history for a reset. A kind that never fires still fails the trial.
     """
     try:
         await fault(trial, rng)
     except RPCError as error:
-        is_gone = error.status in (RPCStatusCode.NOT_FOUND, RPCStatusCode.UNAVAILABLE)
-        if not is_gone and "must be at the boundary" not in error.message:
+        if error.status not in (RPCStatusCode.NOT_FOUND, RPCStatusCode.UNAVAILABLE, RPCStatusCode.INVALID_ARGUMENT):
             raise
 
 

@@ -118,7 +118,7 @@ class Fleet:
     def _look_at_children(self):
         noted = self.ledger.lines("child")
         for line in noted[self._noted_children :]:
-            with suppress(psutil.Error):
+            with suppress(psutil.Error, OSError):
                 process = psutil.Process(int(line.detail))
                 if os.path.samefile(process.cwd(), self.ledger.workspace):  # Otherwise the pid is already another's.
                     self.children.append(Child(line, process))

@@ -185,7 +185,7 @@ async def terminate_workflow(trial, rng):
 async def _if_still_there(fault, trial, rng):
     """The activity or workflow may end between the look and the request, and the server may be starting.
 
-    Temporal also refuses some points of a history for a reset. A kind that never fires still fails the trial.
+    Temporal also refuses some points of a history for a reset. A kind that never fires still fails in CI.
     """
     try:
         await fault(trial, rng)

@@ -129,7 +129,7 @@ class Host:
             raise WrongWorkerError(
                 f"The store of worker {self.name} does not hold run {run_id}. Give it the client's OUTLAST_STORE."
             )
-        top, *below = (*(stored.record.parent.agents if stored.record.parent else ()), stored.record.agent)
+        top, *below = stored.record.lineage
         agent = root = self.agents.get((stored.record.task_queue, top))
         for name in below:
             agent = agent and agent.subagent(name)

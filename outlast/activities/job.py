@@ -16,6 +16,7 @@ from outlast.activities.errand import Errand
 from outlast.activities.host import Host, OpenRun
 from outlast.activities.pulse import Pulse
 from outlast.core.change import Change
+from outlast.core.events import timestamp
 from outlast.core.state import Attempt, State
 from outlast.core.steps import StepResult, end_step
 from outlast.core.turns import advance
@@ -86,6 +87,7 @@ class Job:
         await asyncio.wait([work, self.halted], timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
 
     async def wait_until(self, at_ms: int, owner: str) -> None:
+        self.pulse.phase, self.pulse.subphase = "waiting", f"next try at {timestamp(at_ms)}"
         with self.pulse.waiting_on(owner):
             while not self.halted.done() and (left_ms := at_ms - now_ms()) > 0:
                 await asyncio.wait([self.halted], timeout=min(left_ms / 1000, 5))  # The wall clock may jump.

@@ -15,7 +15,6 @@ from outlast.activities.user_code import on_app_loop
 from outlast.agent import Bindings
 from outlast.core.change import Change
 from outlast.core.content import FailureKind, Reply
-from outlast.core.events import timestamp
 from outlast.core.replies import ModelFailed, Replied
 from outlast.core.spec import AgentSpec, ModelSpec
 from outlast.core.state import Attempt, Step, Turn
@@ -40,7 +39,6 @@ async def call_model(job: Job, step: Step) -> None:
     pulse.label = choice.name
     pulse.begin(None, "tokens", spec.recovery.stall_after)
     if step.not_before_ms:
-        pulse.phase, pulse.subphase = "waiting", f"next try at {timestamp(step.not_before_ms)}"
         why = "the rate limit of {}" if head.turn.last_failure == "rate_limit" else "{} to recover from a failed call"
         await job.wait_until(step.not_before_ms, why.format(choice.name))
     async with AsyncExitStack() as held:

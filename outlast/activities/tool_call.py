@@ -14,7 +14,7 @@ from outlast.core.calls import Outcome, record_late
 from outlast.core.change import Change
 from outlast.core.content import Content, Text
 from outlast.core.cursor import call_label
-from outlast.core.events import shown_arguments, timestamp
+from outlast.core.events import shown_arguments
 from outlast.core.progress import duration
 from outlast.core.state import Step
 from outlast.core.steps import WORKER_REASONS, Lost, start_tool_call
@@ -35,7 +35,6 @@ async def call_tool(job: Job, step: Step) -> None:
     pulse.label = call_label(call.name, None if job.host.private else shown_arguments(run.redact(call.arguments)), 120)
     pulse.begin(None, "items", recovery.stall_after)
     if step.not_before_ms:
-        pulse.phase, pulse.subphase = "waiting", f"next try at {timestamp(step.not_before_ms)}"
         await job.wait_until(step.not_before_ms, f"{call.name} to recover from a failed call")
     try:
         if (tool := find_tool(job, await run.journal.spec(state.head.turn.spec), call.name)) is None:

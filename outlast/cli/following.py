@@ -14,6 +14,7 @@ from outlast.cli.screen import err, is_one_screen, out, text_of
 from outlast.cli.story import Story
 from outlast.client import Run, Status
 from outlast.core.progress import duration
+from outlast.core.summary import moves_by_itself
 from outlast.errors import OutlastError
 
 WAITS_FOR_A_PERSON = 3
@@ -53,7 +54,7 @@ class Follower:
         while True:
             await first_of(self._tell("blocked"), self._look(), self._spin())
             status = await as_stored(self.run)
-            is_busy = status.is_active or (status.state == "waiting_children" and not status.pending)
+            is_busy = moves_by_itself(status.state, status.pending)
             if is_busy or status.unapplied_commands or await last_seq(self.run) > self._seq:
                 continue
             if status.is_terminal or status.state == self._goal or not await self._attend_to(status):

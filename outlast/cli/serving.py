@@ -46,7 +46,7 @@ class Service:
             if key not in self._agents:
                 self._agents[key] = Agent.from_file(record.agent_file or "", model=record.model)
             agent = self._agents[key]
-            if agent.name != (name := record.parent.agents[0] if record.parent else record.agent):
+            if agent.name != (name := record.lineage[0]):
                 raise UsageError(f"{record.agent_file} now names its agent {agent.name}. Name it {name} again.")
             if record.workspace and not os.path.isdir(record.workspace):
                 raise UsageError(f"its workspace {record.workspace} is gone. Put the folder back.")

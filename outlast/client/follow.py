@@ -11,7 +11,7 @@ from outlast.client.backend import Backend
 from outlast.client.status import is_at_rest, is_open, no_workflow, parked_because
 from outlast.core.events import Event, timestamp
 from outlast.core.state import RunRecord
-from outlast.core.summary import ACTIVE, Summary
+from outlast.core.summary import ACTIVE, Summary, moves_by_itself
 from outlast.errors import OutlastError
 from outlast.names import WAKE_SIGNAL
 from outlast.store import feed
@@ -90,7 +90,7 @@ async def follow(
             has_moved, version = page.version > version, page.version
             if not page.is_last:
                 continue
-            is_busy = page.has_commands or summary.moves_by_itself
+            is_busy = page.has_commands or moves_by_itself(summary.state, summary.pending)
             if until == "now" or (not is_busy and (until == "blocked" or summary.is_terminal)):
                 return
             await watchdog.check(is_stuck=(page.has_commands or summary.state in ACTIVE) and not has_moved)

@@ -44,10 +44,6 @@ def limits_under(parent: Parent | None, own: Limits) -> Limits:
     return own.model_copy(update=lower | {"max_depth": min(own.max_depth, parent.depth_left)})
 
 
-def _granted(change: Change) -> tuple[int | None, float | None]:
-    return change.turn.limits.max_tokens, change.turn.limits.max_cost_usd
-
-
 def steps_and_time_left(change: Change) -> tuple[int, float | None]:
     turn, seconds = change.turn, change.turn.limits.max_duration
     steps = turn.limits.max_steps + turn.extra_steps - turn.model_calls
@@ -55,7 +51,7 @@ def steps_and_time_left(change: Change) -> tuple[int, float | None]:
 
 
 def left(change: Change) -> tuple[int | None, float | None]:
-    head, (tokens, dollars) = change.head, _granted(change)
+    head, tokens, dollars = change.head, change.turn.limits.max_tokens, change.turn.limits.max_cost_usd
     return (
         None if tokens is None else tokens + head.extra_tokens - head.spent.input_tokens - head.spent.output_tokens,
         None if dollars is None else dollars + head.extra_cost_usd - head.spent.cost_usd,
@@ -89,7 +85,7 @@ def extend(change: Change, command: Command) -> None:
     """Give what the command names. The limit that the run waits at gets, by default, as much again from now."""
     head, turn = change.head, change.turn
     assert turn.at_limit is not None
-    name, (tokens, dollars), (tokens_left, dollars_left) = turn.at_limit.call, _granted(change), left(change)
+    name, (tokens_left, dollars_left) = turn.at_limit.call, left(change)
     turn.extra_steps += command.steps or 0
     head.extra_tokens += command.tokens or 0
     head.extra_cost_usd += command.cost_usd or 0
@@ -98,9 +94,9 @@ def extend(change: Change, command: Command) -> None:
         if name == "max_steps":
             turn.extra_steps = turn.model_calls
         elif name == "max_tokens":
-            head.extra_tokens += (tokens or 0) - (tokens_left or 0)
+            head.extra_tokens += (turn.limits.max_tokens or 0) - (tokens_left or 0)
         elif name == "max_cost_usd":
-            head.extra_cost_usd += (dollars or 0) - (dollars_left or 0)
+            head.extra_cost_usd += (turn.limits.max_cost_usd or 0) - (dollars_left or 0)
         else:
             turn.extra_ms = turn.worked_ms
     turn.at_limit = None

@@ -61,9 +61,9 @@ def give_result(change: Change, call_id: str, outcome: Outcome, *, was_run: bool
 def answer(
     change: Change,
     call_id: str,
+    status: str,
+    reason: str,
     text: str,
-    status: str = "completed",
-    reason: str = "",
     by: str = "",
     attachments: tuple[Content, ...] = (),
 ) -> None:
@@ -77,10 +77,6 @@ def answer(
     )
 
 
-def refuse(change: Change, call_id: str, status: str, reason: str, text: str, by: str = "") -> None:
-    answer(change, call_id, text, status, reason, by)
-
-
 def close_call(change: Change, call_id: str, stop: Stop) -> None:
     """Give a call that is not running its result, because the turn ends."""
     call = change.turn.calls[call_id]
@@ -92,7 +88,7 @@ def close_call(change: Change, call_id: str, stop: Stop) -> None:
         change.emit("input.resolved", kind=kind, call=call_id, tool=call.tool, decision="withdrawn", by=stop.by)
     tried = call.effect != "read" and (call.failures or call.losses)
     text = "Not tried again, and an earlier try may have acted" if tried else "Not run"
-    refuse(change, call_id, "interrupted", stop.reason, f"{text}: the turn was stopped.", stop.by)
+    answer(change, call_id, "interrupted", stop.reason, f"{text}: the turn was stopped.", stop.by)
 
 
 def doubt(change: Change, call_id: str, why: Doubt) -> None:

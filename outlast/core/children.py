@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from outlast.core import budgets, stages
-from outlast.core.calls import Outcome, give_result, refuse
+from outlast.core.calls import Outcome, answer, give_result
 from outlast.core.change import Change, text_entry
 from outlast.core.commands import Command
 from outlast.core.content import Usage, text_of
@@ -39,7 +39,7 @@ class News:
 def start_agent_call(change: Change, call_id: str) -> None:
     turn = change.turn
     if change.turn.limits.max_depth <= 0:
-        refuse(change, call_id, "failed", "max_depth", "Sub-agents are nested as deep as `max_depth` allows.")
+        answer(change, call_id, "failed", "max_depth", "Sub-agents are nested as deep as `max_depth` allows.")
     elif len(turn.children) < turn.limits.max_children and not budgets.is_at_limit(change):
         turn.calls[call_id].state = "child"
         _start(change, call_id, turn.calls[call_id].tool, change.state.tool_call(call_id).arguments, "public")
@@ -54,7 +54,7 @@ def _start(
     parent = Parent(
         run=record.run,
         turn=change.head.turns,
-        agents=(*(record.parent.agents if record.parent else ()), record.agent),
+        agents=record.lineage,
         depth_left=change.turn.limits.max_depth - 1,
         taint=highest(change.head.position.taint, taint),
         tokens_left=tokens,

@@ -67,10 +67,10 @@ def use_own_tool(change: Change, call_id: str, tool: ToolSpec) -> None:
         given = parse_arguments(change.state.tool_call(call_id).arguments)
         text = OWN_TOOLS[tool.name](change, call_id, **_checked(tool, given))
     except (_Refusal, ValueError) as error:
-        answer(change, call_id, str(error), "failed", "invalid_call")
+        answer(change, call_id, "failed", "invalid_call", str(error))
     else:
         if text is not None:
-            answer(change, call_id, text)
+            answer(change, call_id, "completed", "", text)
 
 
 def _checked(tool: ToolSpec, given: dict[str, Any]) -> dict[str, Any]:

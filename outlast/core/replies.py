@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from outlast.core import budgets, stages
 from outlast.core.base import MAX_CALLS_PER_REPLY
-from outlast.core.calls import describe, refuse
+from outlast.core.calls import answer, describe
 from outlast.core.change import Change
 from outlast.core.content import FailureKind, Message, Reply, ToolCall, Usage, text_of
 from outlast.core.events import Partial, timestamp
@@ -85,7 +85,7 @@ def take_reply(change: Change, step: Step, ended: dict[str, Any], result: Replie
     turn.calls = {part.id: Call(tool=part.name) for part in message.calls}
     if stages.is_stuck(change, message.calls):
         for part in message.calls:
-            refuse(change, part.id, "failed", "stuck", "Not run: it repeats the calls before it.")
+            answer(change, part.id, "failed", "stuck", "Not run: it repeats the calls before it.")
         stages.fail(
             change, "stuck", f"The same calls were made {turn.visit.repeats} times in a row.", change.stage.on_stuck
         )
@@ -119,9 +119,9 @@ def _rule_on(change: Change, call_id: str, verdict: Verdict, taint: Taint) -> No
     if tool and is_too_tainted(tool, taint):
         call.why_asked = f"The context is {taint}, and {call.tool} may be called freely only up to {tool.max_taint}."
     if verdict.ruling == "invalid":
-        refuse(change, call_id, "failed", "invalid_call", verdict.text)
+        answer(change, call_id, "failed", "invalid_call", verdict.text)
     elif verdict.ruling == "deny":
-        refuse(
+        answer(
             change,
             call_id,
             "denied",
@@ -133,7 +133,7 @@ def _rule_on(change: Change, call_id: str, verdict: Verdict, taint: Taint) -> No
         offered = tools_of(change.spec, change.head.position.stage)
         use_own_tool(change, call_id, next(each for each in offered if each.name == call.tool))
     elif tool and call.why_asked and tool.on_taint == "deny":
-        refuse(change, call_id, "denied", "taint", call.why_asked, "policy")
+        answer(change, call_id, "denied", "taint", call.why_asked, "policy")
     elif call.why_asked or verdict.ruling == "ask":
         _ask(change, call_id, verdict.text)
 

@@ -54,6 +54,11 @@ class RunRecord(Value):
     model: str | None = None
     parent: Parent | None = None
 
+    @property
+    def lineage(self) -> tuple[str, ...]:
+        """Agents' names, from the one that a worker serves down to this run's."""
+        return (*(self.parent.agents if self.parent else ()), self.agent)
+
 
 class Entry(Value):
     """One item of a region."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from outlast.core import budgets, children
-from outlast.core.calls import Outcome, answer, refuse, settle
+from outlast.core.calls import Outcome, answer, settle
 from outlast.core.change import Change
 from outlast.core.commands import Command, Malformed
 from outlast.core.content import Message, Text
@@ -122,9 +122,9 @@ def _answer(change: Change, pending: Pending, command: Command) -> None:
         _review(change, command)
     elif pending.kind == "question":
         change.raise_taint(CONVERSATION, change.spec.region(CONVERSATION).taint)
-        answer(change, pending.call, command.text, by=command.by, attachments=command.attachments)
+        answer(change, pending.call, "completed", "", command.text, command.by, command.attachments)
     elif command.type == "deny":
-        refuse(
+        answer(
             change, pending.call, "denied", "denied", f"A person denied this call. {command.why}".strip(), command.by
         )
     else:

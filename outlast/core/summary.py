@@ -1,7 +1,7 @@
 """A run at a glance: its state and what it waits for. Every checkpoint stores one, so looking folds nothing."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
 from outlast.core.base import Value
@@ -65,9 +65,9 @@ class Summary(Value):
     def is_terminal(self) -> bool:
         return self.state in TERMINAL
 
-    @property
-    def moves_by_itself(self) -> bool:
-        return self.state in ACTIVE or (self.state == "waiting_children" and not self.pending)
+
+def moves_by_itself(state: RunState, pending: Sequence[Pending]) -> bool:
+    return state in ACTIVE or (state == "waiting_children" and not pending)
 
 
 def summarise(state: State, *, brief: bool = True) -> Summary:

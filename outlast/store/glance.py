@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from outlast.core.commands import Command
 from outlast.core.progress import Snapshot, finished
 from outlast.core.steering import answered_by
-from outlast.core.summary import Summary, summarise
+from outlast.core.summary import Summary, moves_by_itself, summarise
 from outlast.store.journal import now_ms
 from outlast.store.runs import StoredRun
 
@@ -44,6 +44,10 @@ def glance(stored: StoredRun, *, whole: bool = False) -> Glance:
                 summary = summary.model_copy(update={"state": "starting", "result": None, "error": None})
         elif moves_on and not pending:
             summary = summary.model_copy(update={"state": "running"})
-    ends = [] if summary.moves_by_itself else [e for e in newest.events(stored.record) if e.type == "step.ended"]
+    ends = (
+        []
+        if moves_by_itself(summary.state, summary.pending)
+        else [e for e in newest.events(stored.record) if e.type == "step.ended"]
+    )
     last_step = finished(ends[-1], header.at_ms, now_ms()) if ends else None
     return Glance(summary, header.version, header.at_ms, len(commands), last_step)

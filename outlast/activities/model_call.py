@@ -50,14 +50,14 @@ async def call_model(job: Job, step: Step) -> None:
 async def _call(job: Job, turn: Turn, spec: AgentSpec, choice: ModelSpec) -> None:
     run, pulse = job.run, job.pulse
     problem: Exception | None = None
-    room, prompt = Room(choice.window or turn.window), ""
+    room, prompt = None, ""
     try:
         spec, room, prompt = await job.prepare(lambda: _prepare(job, turn, spec, choice))
     except HaltedError:
         raise
     except Exception as error:  # The step starts all the same, so that the failure is in the log.
         problem = error
-    views: list[View | NoRoomError] = []
+    views: list[View | NoRoomError | None] = []
 
     def start(change: Change) -> Attempt | None:
         if (step := change.state.steps.get(job.ticket)) is None or step.attempt:
@@ -76,7 +76,7 @@ async def _call(job: Job, turn: Turn, spec: AgentSpec, choice: ModelSpec) -> Non
     pulse.phase = "connecting"
 
     async def work() -> Replied:
-        if problem or isinstance(view, NoRoomError):
+        if not isinstance(view, View):
             raise problem or ModelError(str(view), "overflow")  # The next model in the list may have more room.
         pulse.operation = "compaction" if view.compacts else "model_call"
         model, request = run.agent.model(choice), await build_request(job, state, view)

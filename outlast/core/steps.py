@@ -50,20 +50,24 @@ def start_model_call(
     ticket: str,
     attempt: Attempt,
     model: str,
-    room: Room,
+    room: Room | None,
     prompt: str,
     more_tools: Sequence[ToolSpec] = (),
-) -> tuple[Attempt, View | NoRoomError]:
-    """Claim a planned step and fix its request. It becomes a compaction if a region needs one first."""
+) -> tuple[Attempt, View | NoRoomError | None]:
+    """Claim a planned step and fix its request. It becomes a compaction if a region needs one first.
+
+    With no `room`, the call is only going to fail, and nothing is evicted for a window that is not known.
+    """
     started = _claim(change, ticket, attempt)
     assert started is not None
     budgets.count_calls(change, 1)
     step, said = change.turn.steps[ticket], take_messages(change)
-    view: View | NoRoomError
+    view: View | NoRoomError | None = None
     try:
-        view = fit(change, room, prompt, more_tools)
-        step.region, step.entries, step.smaller_window = view.compacts, view.count, view.smaller_window
-        step.kind = "compaction" if view.compacts else "model_call"
+        if room:
+            view = fit(change, room, prompt, more_tools)
+            step.region, step.entries, step.smaller_window = view.compacts, view.count, view.smaller_window
+            step.kind = "compaction" if view.compacts else "model_call"
     except NoRoomError as error:
         view = error
     logged = {"step": started.step, "kind": step.kind, "region": step.region, "worker": attempt.worker}

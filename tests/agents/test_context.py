@@ -82,6 +82,17 @@ async def test_a_prompt_that_one_model_has_no_room_for_goes_to_the_next(world, s
         assert await (await send()).result() == "Large."
 
 
+async def test_a_call_that_cannot_be_prepared_evicts_nothing(world, serve, send):
+    prompts = iter(["Be brief."])  # The function fails from the second turn on.
+    await serve(["x" * 60_000], prompt=lambda _: next(prompts), regions={"conversation": {"kind": "temporary"}})
+    await (await send(run=world.name)).result()
+
+    with pytest.raises(TurnError):
+        await (await send(run=world.name)).result()
+
+    assert [len(each.message.text) for each in world.check(world.name).conversation] == [3, 60_000, 3]
+
+
 async def test_writing_a_region_leaves_the_start_of_the_request_as_it_was(world, serve, send):
     script = [call("write_region", key="k", text=f"value {number}") for number in range(3)]
     with MockModel([*script, "Done."]) as mock:

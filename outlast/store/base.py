@@ -29,6 +29,9 @@ class Store(Protocol):
 
     def delete(self, keys: Sequence[str]) -> None: ...
 
+    def reclaim(self) -> None:
+        """Give back the space of deleted values. It may take long, but holds up other writers only for moments."""
+
     def close(self) -> None: ...
 
 

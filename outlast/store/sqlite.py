@@ -1,8 +1,10 @@
 """A store in one SQLite file, which any number of processes on one machine can share."""
 
+import logging
 import os
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -14,6 +16,10 @@ from outlast.errors import DamagedError, StoreError
 SCHEMA_VERSION = 1
 _BUSY_TIMEOUT_S = 10
 _KEYS_PER_QUERY = 500
+_PAGES_PER_VACUUM = 1024
+_TRUNCATE_WAIT_MS = 100
+_TURN_FOR_OTHERS_S = 0.02
+_log = logging.getLogger("outlast")
 _FIXES = {
     "SQLITE_FULL": "Free some disk space.",
     "SQLITE_IOERR": "Check that the disk has space and works.",
@@ -54,7 +60,7 @@ class SqliteStore:
 
     def _connect(self) -> sqlite3.Connection:
         db = sqlite3.connect(self._path, timeout=_BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False)
-        db.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")
+        db.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON")
         return db
 
     @contextmanager
@@ -88,6 +94,25 @@ class SqliteStore:
         with self._write_lock, self._explained():
             for batch, marks in _batches(keys):
                 self._writer.execute(f"DELETE FROM objects WHERE key IN ({marks})", batch)
+
+    def reclaim(self) -> None:
+        with self._explained(), closing(self._connect()) as db:
+            (free_pages,) = db.execute("PRAGMA freelist_count").fetchone()
+            for _ in range(0, free_pages, _PAGES_PER_VACUUM):
+                with self._write_lock:
+                    db.executescript(f"PRAGMA incremental_vacuum({_PAGES_PER_VACUUM})")
+                time.sleep(_TURN_FOR_OTHERS_S)  # Writers in other processes poll for the lock.
+            # Truncating the WAL keeps writers out while it waits for readers, so it waits briefly and often.
+            db.execute(f"PRAGMA busy_timeout = {_TRUNCATE_WAIT_MS}")
+            deadline = time.monotonic() + _BUSY_TIMEOUT_S
+            while time.monotonic() < deadline:
+                db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+                with self._write_lock:
+                    ((is_busy, _, _),) = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+                if not is_busy:
+                    return
+                time.sleep(_TRUNCATE_WAIT_MS / 1000)
+        _log.warning("Another program is reading %s, so deleted values stay in its files until it ends.", self._path)
 
     def close(self) -> None:
         for lock, db in ((self._write_lock, self._writer), (self._read_lock, self._reader)):

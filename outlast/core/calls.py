@@ -55,6 +55,7 @@ def give_result(change: Change, call_id: str, outcome: Outcome, *, was_run: bool
     result = ToolResult(call=call_id, content=content, is_error=outcome.is_error)
     change.add(Entry(message=Message(role="tool", parts=(result,))), at=reply_at + 1 + answered_before, taint=taint)
     change.head.position.tool_calls += 1
+    change.head.position.failed_calls += outcome.is_error
     change.head.position.has_cut_output |= outcome.is_cut
 
 

@@ -1,6 +1,7 @@
 """A change to a run in the making: a private copy of the state, and the events that explain it."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from outlast.core.content import Message, Text
@@ -9,6 +10,13 @@ from outlast.core.settings import Taint, highest
 from outlast.core.spec import CONVERSATION, AgentSpec, StageSpec
 from outlast.core.state import Entry, Head, RunRecord, State, Step, StepKind, Turn
 from outlast.core.tokens import has_blobs, tokens_of
+
+
+@dataclass(frozen=True)
+class Source:
+    state: State
+    uid: str = ""
+    """Set if it is another run's."""
 
 
 class Change:
@@ -29,6 +37,8 @@ class Change:
         self.events: list[Event] = []
         self.turns: dict[int, Turn] = {self.head.turns: self.head.turn} if self.head.turn else {}
         """Every turn that was open at some point of the change, by number."""
+        self.source: Source | None = None
+        """Set by a restore: the checkpoint that this one builds on, in place of the one before."""
 
     @property
     def turn(self) -> Turn:

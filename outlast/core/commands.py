@@ -1,8 +1,8 @@
 """What a client may ask of a run. Each command is a Temporal signal named after its type."""
 
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from outlast.core.base import ID_PATTERN, Value
 from outlast.core.content import CleanStr, Content, Message
@@ -10,10 +10,26 @@ from outlast.core.settings import Seconds
 from outlast.core.text import clip
 
 CommandType = Literal[
-    "send", "interrupt", "pause", "resume", "cancel", "approve", "deny", "resolve", "extend", "worker_restarted"
+    "send",
+    "interrupt",
+    "pause",
+    "resume",
+    "cancel",
+    "approve",
+    "deny",
+    "resolve",
+    "extend",
+    "restore",
+    "worker_restarted",
 ]
 
-_NEEDS = {"approve": ["call"], "deny": ["call"], "resolve": ["call", "outcome"], "worker_restarted": ["incarnation"]}
+_NEEDS = {
+    "approve": ["call"],
+    "deny": ["call"],
+    "resolve": ["call", "outcome"],
+    "restore": ["to"],
+    "worker_restarted": ["incarnation"],
+}
 
 
 class Command(Value):
@@ -41,6 +57,11 @@ class Command(Value):
     """For `approve`: also every later call of the tool in this run."""
     history: tuple[Message, ...] = ()
     """For a run's first `send`: the conversation so far."""
+    to: Annotated[CleanStr, BeforeValidator(lambda to: str(to) if type(to) is int else to)] = ""
+    """For `restore`: which checkpoint, as the person wrote it."""
+    version: int = Field(default=0, ge=0)
+    """What `to` was found to mean."""
+    files: bool = False
     incarnation: CleanStr = ""
 
     @model_validator(mode="after")
@@ -66,8 +87,8 @@ def parse_signal(command_id: str, name: str, body: Any) -> Command | Malformed:
     if name not in get_args(CommandType):
         problem = f"no such command; use one of {', '.join(get_args(CommandType)[:-1])}"
         return Malformed(id=command_id, type=clip(name, 100), problem=problem)
-    if isinstance(body, str):
-        body = {"text" if name == "send" else "call": body}
+    if isinstance(body, str) or (name == "restore" and isinstance(body, int)):
+        body = {{"send": "text", "restore": "to"}.get(name, "call"): body}
     if not isinstance(body, dict | None):
         return Malformed(id=command_id, type=name, problem="its input must be one JSON object")
     if body and ("attachments" in body or "history" in body):

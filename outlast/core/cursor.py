@@ -67,7 +67,7 @@ class Cursor(Value):
     stop: bool = False
     heartbeat_timeout_s: float = HEARTBEAT_TIMEOUT_S
     needs_commit: bool = False
-    """There are children to create, or commands to pass on to them."""
+    """There are children to create, commands to pass on to them, or a restore to finish."""
     children: tuple[ChildNews, ...] = ()
     parent: str = ""
     """Set by a commit: the workflow to wake whenever this run comes to rest."""
@@ -90,7 +90,8 @@ def cursor_of(state: State, *, after_ticket: int | None, private: bool, redact: 
         state=summary.state,
         stage=summary.stage,
         waits_for=one_line(", ".join(waits), 200),
-        needs_commit=any(child.outbox or not child.is_created for child in state.children.values()),
+        needs_commit=any(child.outbox or not child.is_created for child in state.children.values())
+        or bool(state.head.restoring and not turn),
         stop=bool(turn and turn.stop and turn.stop.at_once),
         heartbeat_timeout_s=turn.recovery.heartbeat_timeout if turn else HEARTBEAT_TIMEOUT_S,
     )

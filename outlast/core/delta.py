@@ -33,13 +33,20 @@ class Full(Value):
 
 
 def delta_of(change: Change) -> Delta:
-    old, new = change.base, change.state
+    old, old_head, new = change.base, change.base_head, change.state
+    if change.source:
+        old, old_head = only_regions(change.source.state), {}
     regions: dict[str, Splice | None] = {name: None for name in old.regions if name not in new.regions}
     for name, entries in new.regions.items():
         if entries is not old.regions.get(name):
             regions[name] = _splice(old.regions.get(name, ()), entries)
-    head = _patch_between(change.base_head, new.head.model_dump(mode="json", exclude_defaults=True))
+    head = _patch_between(old_head, new.head.model_dump(mode="json", exclude_defaults=True))
     return Delta(head=head, regions=regions, applied=new.applied[len(old.applied) :])
+
+
+def only_regions(state: State) -> State:
+    """What a restore's delta applies to. It holds the rest itself, so that it needs no version in between."""
+    return State(regions=state.regions)
 
 
 def fold(state: State, deltas: Iterable[Delta]) -> State:
@@ -83,6 +90,8 @@ def _patch(target: dict[str, Any], patch: dict[str, Any]) -> None:
         if value is None:
             del target[key]
         elif isinstance(value, dict):
-            _patch(target.setdefault(key, {}), value)
+            if not isinstance(target.get(key), dict):
+                target[key] = {}
+            _patch(target[key], value)
         else:
             target[key] = value

@@ -17,6 +17,7 @@ EventType = Literal[
     "stage.entered",
     "input.requested",
     "input.resolved",
+    "run.restored",
     "command.failed",
     "outcome.late",
     "text.delta",
@@ -65,6 +66,46 @@ class Pending(Value):
     output: str | None = None
 
 
+class Write(Value):
+    """A call that was dispatched after the checkpoint that a run goes back to."""
+
+    call: str
+    tool: str
+    arguments: dict[str, Any] | str
+    status: str
+    version: int
+
+
+class FilesRestored(Value):
+    written: int
+    removed: int
+    has_commits: bool
+    """Commits were made since that checkpoint. They are left as they are."""
+
+
+class Restored(Value):
+    """What a restore or a fork did."""
+
+    run: str
+    version: int
+    """The checkpoint that it added."""
+    restored_from: int
+    origin: str | None = None
+    """For a fork: the run whose version `restored_from` is."""
+    previous: int | None = None
+    """Restoring to this version undoes it."""
+    stage: str
+    duration_ms: int
+    writes: tuple[Write, ...] = ()
+    """What it cannot undo: the newest 200, oldest first."""
+    write_count: int = 0
+    skipped: tuple[str, ...] = ()
+    """What the agent no longer has, such as `region notes` or `stage plan`."""
+    damaged: tuple[int, ...] = ()
+    """Later versions that cannot be read. Their writes may be missing from `writes`."""
+    files: FilesRestored | None = None
+
+
 class Event(Value):
     """One line of the log. Which fields are set depends on `type`; the rest are None."""
 
@@ -103,6 +144,8 @@ class Event(Value):
     by: str | None = None
     command: str | None = None
     command_type: str | None = None
+    skipped: tuple[str, ...] | None = None
+    restored: Restored | None = None
 
 
 def timestamp(at_ms: int) -> str:

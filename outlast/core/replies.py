@@ -70,7 +70,9 @@ def take_reply(change: Change, step: Step, ended: dict[str, Any], result: Replie
         return
     position.iteration += 1
     turn.visit.iterations += 1
-    ids = (f"c{change.state.version}-{number}" for number in range(1, len(reply.parts) + 1))
+    ids = (
+        f"c{change.head.versions_before + change.state.version}-{number}" for number in range(1, len(reply.parts) + 1)
+    )
     parts = tuple(
         part.model_copy(update={"id": next(ids)}) if isinstance(part, ToolCall) else part for part in reply.parts
     )

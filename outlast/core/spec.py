@@ -87,6 +87,15 @@ class Recovery(Settings):
     """How long a worker may be silent before another takes its step over."""
 
 
+class Checkpointing(Settings):
+    keep: int | None = Field(default=None, gt=0)
+    """How many of the newest versions stay restorable. By default all do."""
+    compression: int = Field(default=6, ge=0, le=19)
+    """Zstandard's level. 0 stores checkpoints uncompressed."""
+    incremental: bool = True
+    """With false, every version is also stored in full."""
+
+
 RegionKind = Literal["pinned", "sliding_window", "temporary", "clearable", "compacting", "keyed", "checklist"]
 
 
@@ -178,6 +187,9 @@ class AgentSpec(Value):
     approvals: dict[str, Policy] = {}
     limits: Limits = Limits()
     recovery: Recovery = Recovery()
+    checkpoints: Checkpointing = Checkpointing()
+    snapshots: bool = False
+    """Whether a checkpoint after a write also records the workspace."""
     regions: dict[str, RegionSpec] = {}
     stages: dict[str, StageSpec] = {}
     """The first is the entry. With none there is one stage, `main`."""

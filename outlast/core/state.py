@@ -36,6 +36,18 @@ class Parent(Value):
     time_left_s: float | None = None
 
 
+class Origin(Value):
+    """Where a fork begins. It reads what it shares from there, and copies nothing."""
+
+    run: str
+    uids: tuple[str, ...]
+    """That run's, then those of the runs that it was forked from in turn."""
+    version: int
+    files: bool = False
+    by: str = ""
+    why: str = ""
+
+
 class RunRecord(Value):
     """What never changes about a run. It is created once."""
 
@@ -53,6 +65,7 @@ class RunRecord(Value):
     """With `model`, what `outlast resume` loads again. No worker acts on either."""
     model: str | None = None
     parent: Parent | None = None
+    origin: Origin | None = None
 
     @property
     def lineage(self) -> tuple[str, ...]:
@@ -254,12 +267,29 @@ class Position(Editable):
     iteration: int = 0
     usage: Usage = Usage()
     tool_calls: int = 0
+    failed_calls: int = 0
+    files: str = ""
+    """The newest snapshot of the workspace."""
+    spec: str = ""
+    """The digest of the agent that the regions are laid out for."""
+    checklists: list[str] = Field(default_factory=list)
+    tracked: list[str] = Field(default_factory=list)
+    """The regions whose entries each carry their own taint."""
     has_cut_output: bool = False
     to_compact: list[str] = Field(default_factory=list)
     taint: Taint = "public"
     """The highest level that the model has been shown."""
     region_taints: dict[str, Taint] = Field(default_factory=dict)
     """The highest level that each region has ever held."""
+
+
+class Restoring(Editable):
+    """A restore that waits for the open turn to end."""
+
+    command: Command
+    began_ms: int
+    has_saved_files: bool = False
+    is_resumed: bool = False
 
 
 class Head(Editable):
@@ -278,6 +308,13 @@ class Head(Editable):
     turn: Turn | None = None
     ending: Ending | None = None
     paused: bool = False
+    restoring: Restoring | None = None
+    is_restored: bool = False
+    """The pause is a restore's, so a message lifts it."""
+    continues: bool = False
+    """The run was restored to unfinished work, so its next turn needs no message."""
+    versions_before: int = 0
+    """Those of the runs that this one was forked from, so that its calls' ids differ from the ones it inherits."""
     queue: dict[str, Queued] = Field(default_factory=dict)
     notes: list[str] = Field(default_factory=list)
     """What the model is told before its next call. A note starts no turn."""

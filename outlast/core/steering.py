@@ -9,7 +9,7 @@ from outlast.core.commands import Command, Malformed
 from outlast.core.content import Message, Text
 from outlast.core.events import Pending, Said
 from outlast.core.spec import CONVERSATION
-from outlast.core.state import PARENT_STOP, Ending, EndStatus, Entry, Queued, Stop
+from outlast.core.state import PARENT_STOP, Ending, EndStatus, Entry, Queued, Restoring, Stop
 from outlast.core.summary import Summary, summarise
 from outlast.core.turns import advance, drop_planned
 
@@ -78,6 +78,8 @@ def _obey(change: Change, command: Command) -> None:
     match command.type:
         case "send":
             _queue(change, command)
+            if change.head.is_restored or change.head.restoring:
+                _unpause(change, command)
         case "interrupt" | "cancel":
             _stop(change, command)
         case "pause" if not change.head.paused:
@@ -85,6 +87,26 @@ def _obey(change: Change, command: Command) -> None:
             change.emit("input.requested", kind="pause", by=command.by, detail=command.why, command=command.id)
         case "resume":
             _unpause(change, command)
+        case "restore":
+            _begin_restore(change, command)
+
+
+def _begin_restore(change: Change, command: Command) -> None:
+    """End what is open. The worker finishes the restore then, since that takes the store."""
+    head = change.head
+    if head.restoring:
+        _fail(change, command.id, command.type, "another restore is under way")
+        return
+    _fail_queued(change, "restored")
+    head.restoring = Restoring(command=command, began_ms=change.now_ms)
+    if head.turn and not (head.turn.stop and head.turn.stop.at_once):
+        head.turn.stop = Stop(status="interrupted", reason="restored", detail=command.why, by=command.by, at_once=True)
+
+
+def _fail_queued(change: Change, how: str) -> None:
+    for message_id in change.head.queue:
+        _fail(change, message_id, "send", f"the run was {how} before the model saw the message")
+    change.head.queue = {}
 
 
 def _queue(change: Change, command: Command) -> None:
@@ -167,8 +189,10 @@ def _said_outcome(command: Command) -> Outcome | None:
 
 
 def _unpause(change: Change, command: Command) -> None:
+    if change.head.restoring:
+        change.head.restoring.is_resumed = command.type in ("send", "resume")
     if change.head.paused:
-        change.head.paused = False
+        change.head.paused = change.head.is_restored = False
         change.emit(
             "input.resolved", kind="pause", decision="resumed", by=command.by, detail=command.why, command=command.id
         )
@@ -176,17 +200,15 @@ def _unpause(change: Change, command: Command) -> None:
 
 def _stop(change: Change, command: Command) -> None:
     head = change.head
-    if head.turn is None and (command.type == "interrupt" or (head.ending and not head.queue)):
+    if head.turn is None and (command.type == "interrupt" or (head.ending and not (head.queue or head.is_restored))):
         _fail(change, command.id, command.type, "no turn is open")
         return
     _unpause(change, command)
     status: EndStatus = "cancelled" if command.type == "cancel" else "interrupted"
     # A child's queued message would start a turn that its parent no longer waits for.
     if command.type == "cancel" or (change.record.parent and command.id.startswith(PARENT_STOP)):
-        for message_id in head.queue:
-            _fail(change, message_id, "send", f"the run was {status} before the model saw the message")
-        head.queue = {}
+        _fail_queued(change, status)
     if head.turn is None:
-        head.ending = Ending(status=status)
+        head.ending, head.continues = Ending(status=status), False
     elif command.type == "cancel" or not (head.turn.stop and head.turn.stop.at_once):
         head.turn.stop = Stop(status=status, reason=status, detail=command.why, by=command.by, at_once=True)

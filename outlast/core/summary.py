@@ -9,7 +9,7 @@ from outlast.core.content import Usage
 from outlast.core.events import Pending as Pending
 from outlast.core.events import shown_arguments, timestamp
 from outlast.core.settings import Taint
-from outlast.core.state import State
+from outlast.core.state import Entry, State
 from outlast.core.text import clip
 
 T = TypeVar("T")
@@ -45,6 +45,15 @@ _WAITING: dict[str, RunState] = {
 _BRIEF_CHARS = 400
 
 
+class TaskProgress(Value):
+    """Tasks are the checklists' items, or the tool calls where there are none."""
+
+    total: int = 0
+    completed: int = 0
+    failed: int = 0
+    running: int = 0
+
+
 class Summary(Value):
     state: RunState = "running"
     stage: str = "main"
@@ -52,6 +61,7 @@ class Summary(Value):
     turn: int = 0
     events: int = 0
     usage: Usage = Usage()
+    tasks: TaskProgress = TaskProgress()
     taint: Taint = "public"
     pending: tuple[Pending, ...] = ()
     result: str | None = None
@@ -82,6 +92,7 @@ def summarise(state: State, *, brief: bool = True) -> Summary:
         turn=head.turns,
         events=head.events,
         usage=head.position.usage,
+        tasks=_task_progress(state),
         taint=head.position.taint,
         pending=pending,
         result=clip(result, _BRIEF_CHARS) if result and brief else result,
@@ -91,9 +102,20 @@ def summarise(state: State, *, brief: bool = True) -> Summary:
     )
 
 
+def checklist_items(state: State) -> list[Entry]:
+    return [item for name in state.head.position.checklists for item in state.regions.get(name, ())]
+
+
+def _task_progress(state: State) -> TaskProgress:
+    if items := checklist_items(state):
+        return TaskProgress(total=len(items), completed=sum(item.done for item in items))
+    ended, failed, running = state.head.position.tool_calls, state.head.position.failed_calls, len(state.calls)
+    return TaskProgress(total=ended + running, completed=ended - failed, failed=failed, running=running)
+
+
 def _run_state(state: State, pending: tuple[Pending, ...]) -> RunState:
     head = state.head
-    if state.steps:
+    if state.steps or head.restoring:
         return "running"
     if state.children:
         return "waiting_children"

@@ -5,8 +5,9 @@ from outlast.core.calls import close_call
 from outlast.core.change import Change
 from outlast.core.content import attachments_of
 from outlast.core.events import Said
+from outlast.core.overlay import lay_over
 from outlast.core.spec import CONVERSATION
-from outlast.core.state import Ending, Queued, Stop, Turn
+from outlast.core.state import Ending, Stop, Turn
 
 
 def advance(change: Change) -> None:
@@ -18,7 +19,7 @@ def _move(change: Change) -> bool:
     """Make one move, and say whether another may follow at once."""
     head, turn = change.head, change.head.turn
     if turn is None:
-        return bool(head.queue) and not head.paused and _begin_turn(change)
+        return bool(head.queue or head.continues) and not (head.paused or head.restoring) and _begin_turn(change)
     if turn.stop and _has_wound_down(change, turn.stop):
         return end_turn(change, Ending(status=turn.stop.status, error=turn.stop.detail), turn.stop.reason, turn.stop.by)
     if head.paused:
@@ -60,23 +61,27 @@ def drop_planned(change: Change) -> None:
 
 def _begin_turn(change: Change) -> bool:
     head, spec, parent = change.head, change.current, change.record.parent
-    first: Queued = next(iter(head.queue.values()))
+    traceparent = next((queued.traceparent for queued in head.queue.values()), "")
     was_cut_short = (
         head.ending and head.ending.status in ("interrupted", "failed") and head.position.stage in spec.stages
     )
     head.turns += 1
-    head.ending = None
+    head.ending, head.continues = None, False
     head.turn = change.turns[head.turns] = Turn(
         spec=spec.digest,
         started_ms=change.now_ms,
         limits=budgets.limits_under(parent, spec.limits),
         recovery=spec.recovery,
-        traceparent=first.traceparent,
+        traceparent=traceparent,
     )
     head.turn.window = spec.models[0].window or head.turn.window
     change.raise_taint(CONVERSATION, parent.taint if parent else "public")
+    skipped = lay_over(change)
     regions.seed(change)
-    change.emit("turn.started", messages=take_messages(change))
+    said = take_messages(change)
+    if not change.state.conversation or change.state.conversation[-1].message.role == "assistant":
+        change.say("user", "[Go on from here.]")  # After a restore. Providers refuse a request that ends in a reply.
+    change.emit("turn.started", messages=said, skipped=skipped)
     stages.enter(change, head.position.stage if was_cut_short else spec.entry, "turn", keep_items=bool(was_cut_short))
     return True
 

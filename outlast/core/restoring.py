@@ -1,0 +1,152 @@
+"""Going back to an earlier checkpoint, in the same run or in a fork. No call that it holds is ever dispatched."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from outlast.core.change import Change, Source
+from outlast.core.content import Message, Text, ToolResult
+from outlast.core.cursor import call_label
+from outlast.core.events import Event, FilesRestored, Restored, Write
+from outlast.core.overlay import lay_over
+from outlast.core.settings import Taint
+from outlast.core.spec import CONVERSATION
+from outlast.core.state import Ending, Entry, State
+from outlast.core.tokens import tokens_of
+from outlast.core.turns import advance
+
+MAX_LISTED_WRITES = 200
+_NOT_RUN = "Not run: the run went back to before this call."
+_UNKNOWN = "It is not known whether this call took effect. Check before you repeat it."
+_FILES_UNDONE = "\n[The workspace has since been put back as it was before this call.]"
+
+
+@dataclass
+class Since:
+    """What happened after a checkpoint, as far as it can be read."""
+
+    results: dict[str, list[tuple[str, Entry]]] = field(default_factory=dict)
+    """For each call that was open then: the entries that its result made, with their regions."""
+    taints: dict[str, Taint] = field(default_factory=dict)
+    """The levels to which those results raised their regions."""
+    has_cut_output: bool = False
+    writes: list[Write] = field(default_factory=list)
+    damaged: list[int] = field(default_factory=list)
+    may_go_on: bool = False
+    """A call with no result may yet be dispatched, by the run that is being forked."""
+
+
+def finish_restore(change: Change, source: Source, since: Since, files: FilesRestored | None, snapshot: str) -> None:
+    """`snapshot` is the workspace as it now is. No turn may be open."""
+    head, restoring, origin = change.head, change.head.restoring, change.record.origin
+    assert restoring is not None
+    if source.uid:
+        inherited = source.state.head
+        head.turns, head.spent, head.model_calls = inherited.turns, inherited.spent, inherited.model_calls
+        head.extra_tokens, head.extra_cost_usd = inherited.extra_tokens, inherited.extra_cost_usd
+        head.versions_before = inherited.versions_before + source.state.version
+    skipped = rewind(change, source, since, with_files=files is not None)
+    head.position.files, head.restoring = snapshot, None
+    command = restoring.command
+    restored = Restored(
+        run=change.record.run,
+        version=change.state.version,
+        restored_from=source.state.version,
+        origin=origin.run if origin and source.uid else None,
+        previous=None if source.uid else change.base.version,
+        stage=head.position.stage,
+        duration_ms=max(change.now_ms - restoring.began_ms, 0),
+        writes=tuple(since.writes[-MAX_LISTED_WRITES:]),
+        write_count=len(since.writes),
+        skipped=skipped,
+        damaged=tuple(since.damaged[:MAX_LISTED_WRITES]),
+        files=files,
+    )
+    change.emit("run.restored", restored=restored, by=command.by, detail=command.why, command=command.id)
+    if not restoring.is_resumed:
+        if not head.paused:
+            change.emit("input.requested", kind="pause", reason="restored", by=command.by, command=command.id)
+        head.paused = head.is_restored = True
+    advance(change)
+
+
+def rewind(change: Change, source: Source, since: Since, *, with_files: bool) -> tuple[str, ...]:
+    """Take the source's context and position. Money spent, counters and applied commands stay as they are."""
+    head, old = change.head, source.state
+    assert head.turn is None
+    change.source, change.state.regions = source, dict(old.regions)
+    head.position, head.notes = old.head.position.model_copy(deep=True), list(old.head.notes)
+    head.ending = old.head.ending or Ending(status="interrupted")
+    head.continues = head.ending.status != "completed" and bool(old.conversation)
+    for region, taint in since.taints.items():
+        change.raise_taint(region, taint)
+    if old.calls:
+        _answer_open_calls(change, old, since, with_files)
+    if since.damaged:  # The model would otherwise do again, unawares, what the lost checkpoints recorded.
+        known = "".join(f"\n- {call_label(each.tool, each.arguments, 200)}" for each in since.writes[-50:])
+        head.notes.append(
+            "[The record of what you did after this point is damaged. Some of it may have taken effect: check before "
+            f"you repeat anything.{' These calls are known to have been made:' if known else ''}{known}]"
+        )
+    return lay_over(change)
+
+
+def _answer_open_calls(change: Change, old: State, since: Since, with_files: bool) -> None:
+    """Each gets the result that it went on to have, or else one that says what is known."""
+    regions, position, reply_at = change.state.regions, change.head.position, old.last_reply()
+    after_reply = old.conversation[reply_at + 1 :]
+    answered = {result.call: entry for entry in after_reply if (result := result_in(entry))}
+    running = {step.call for step in old.steps.values() if step.attempt}
+    written = {each.call for each in since.writes}
+    for call_id, call in old.calls.items():
+        was_sent = call_id in running or call.state in ("checking", "uncertain", "child") or call.losses
+        may_have_acted = call_id in written or (was_sent and call.effect != "read")
+        text = _UNKNOWN if may_have_acted or since.damaged or since.may_go_on else _NOT_RUN
+        result = ToolResult(call=call_id, content=(Text(text=text),), is_error=True)
+        answered[call_id] = Entry(message=Message(role="tool", parts=(result,)))
+        for region, entry in since.results.get(call_id, ()):
+            if found := result_in(entry):
+                result, answered[call_id] = found, entry
+            else:
+                regions[region] = (*regions.get(region, ()), entry)
+        if with_files and may_have_acted:
+            result = result.model_copy(update={"content": (*result.content, Text(text=_FILES_UNDONE))})
+        message = Message(role="tool", parts=(result,))
+        answered[call_id] = answered[call_id].model_copy(update={"message": message, "tokens": tokens_of(message)})
+        position.tool_calls += 1
+        position.failed_calls += result.is_error
+    results = tuple(answered[part.id] for part in old.conversation[reply_at].message.calls)
+    others = tuple(entry for entry in after_reply if not result_in(entry))
+    regions[CONVERSATION] = old.conversation[: reply_at + 1] + results + others
+    position.has_cut_output |= since.has_cut_output
+
+
+def result_in(entry: Entry) -> ToolResult | None:
+    return next((part for part in entry.message.parts if isinstance(part, ToolResult)), None)
+
+
+def end_dangling(change: Change, log: Iterable[Event]) -> None:
+    """After damage the state is behind the log. End what the log, as far as it can be read, shows as open."""
+    turn, steps, asked = None, dict[str | None, Event](), dict[tuple[str | None, str | None], Event]()
+    for event in log:
+        if event.type == "turn.started":
+            steps.clear()
+            asked.clear()
+        if event.type in ("turn.started", "turn.ended"):
+            turn = event if event.type == "turn.started" else None
+        elif event.type == "step.started":
+            steps[event.step] = event
+        elif event.type == "step.ended":
+            steps.pop(event.step, None)
+        elif event.type == "input.requested" and event.kind != "pause":
+            asked[event.kind, event.call] = event
+        elif event.type == "input.resolved":
+            asked.pop((event.kind, event.call), None)
+    for step in steps.values():
+        named = step.model_dump(include={"step", "kind", "call", "tool"}, exclude_none=True)
+        change.emit(
+            "step.ended", **named, status="uncertain" if step.effect == "write" else "interrupted", reason="damaged"
+        )
+    for kind, call in asked:
+        change.emit("input.resolved", kind=kind, call=call, decision="withdrawn")
+    if turn:
+        change.emit("turn.ended", status="interrupted", reason="damaged")

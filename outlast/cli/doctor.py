@@ -20,7 +20,7 @@ from outlast.cli.screen import out
 from outlast.cli.serving import Service
 from outlast.client import Client, Status
 from outlast.client.backend import RPC_TIMEOUT, Backend
-from outlast.client.client import open_in_store
+from outlast.client.listing import open_in_store
 from outlast.connection import Connection, cluster_config, connect
 from outlast.core.base import MIB
 from outlast.errors import OutlastError, StoreError

@@ -11,7 +11,7 @@ from outlast.cli.running import leave_running, say_if_unserved
 from outlast.cli.screen import err, out
 from outlast.cli.serving import Service, attend
 from outlast.client import Client, Run, Status
-from outlast.client.client import open_in_store
+from outlast.client.listing import open_in_store
 from outlast.client.status import is_at_rest, is_open, parked_because
 from outlast.errors import DamagedError, OutlastError, UsageError
 from outlast.store.base import off_loop

@@ -1,6 +1,5 @@
 """The client: sends messages, and finds runs."""
 
-import asyncio
 import json
 import os
 import re
@@ -11,28 +10,27 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 from outlast.client.backend import Backend
-from outlast.client.operations import Pollers
+from outlast.client.listing import list_runs
 from outlast.client.run import Run, Turn, make_command
 from outlast.client.sending import deliver, earlier_sending, with_blobs_stored
-from outlast.client.status import Status, stored_status, with_present
+from outlast.client.status import Status
 from outlast.core.base import ID_PATTERN, MIB
 from outlast.core.commands import Command
 from outlast.core.content import File, Image, Message
 from outlast.core.state import RunRecord
-from outlast.core.summary import RunState, triage
+from outlast.core.summary import RunState
 from outlast.core.text import clean, clean_json, one_line
-from outlast.errors import DamagedError, UsageError
+from outlast.errors import UsageError
 from outlast.names import queue_of
-from outlast.store.base import Store, off_loop, open_store
+from outlast.store.base import off_loop, open_store
 from outlast.store.glance import glance
+from outlast.store.index import PLACE_PATTERN
 from outlast.store.journal import now_ms
 from outlast.store.runs import StoredRun
 from outlast.telemetry.settings import current_traceparent
 
 if TYPE_CHECKING:
     from outlast.agent import Agent
-
-_DESCRIBES_AT_ONCE = 32
 
 
 class Client:
@@ -128,20 +126,26 @@ class Client:
         states: Collection[str] = (),
         agent: str | None = None,
         labels: Mapping[str, str] | None = None,
+        parent: str | None = None,
+        limit: int | None = None,
+        after: str | None = None,
     ) -> list[Status]:
-        """Open runs in triage order; with `all`, or if `states` asks for them, ended ones too. Long text is clipped."""
+        """Open runs in triage order; with `all`, or if `states` asks for them, ended ones too. Long text is clipped.
+
+        For the next page, give the last run's `place` as `after`. A run that changes meanwhile moves in the order.
+        """
         if unknown := set(states) - set(get_args(RunState)):
             raise UsageError(f"There is no state {one_line(min(unknown), 40)}. Use {', '.join(get_args(RunState))}.")
-        found = await off_loop(_stored_statuses, self._backend.store, agent, labels or {})
-        pollers, slots = Pollers(self._backend), asyncio.Semaphore(_DESCRIBES_AT_ONCE)
+        if limit is not None and (type(limit) is not int or not 0 < limit < 10**9):
+            raise UsageError("`limit` must be a whole number of runs, from 1.")
+        if after and not (isinstance(after, str) and re.fullmatch(PLACE_PATTERN, after)):
+            raise UsageError("`after` must be the `place` of a run on an earlier page.")
 
-        async def now(status: Status, record: RunRecord | None) -> Status:
-            async with slots:
-                return await with_present(self._backend, record, status, pollers)
+        def wanted(record: RunRecord) -> bool:
+            is_child = parent is None or (record.parent is not None and record.parent.run == parent)
+            return is_child and agent in (None, record.agent) and (labels or {}).items() <= record.labels.items()
 
-        wanted = [(status, record) for status, record in found if all or states or not (record and status.is_terminal)]
-        statuses = await asyncio.gather(*(now(status, record) for status, record in wanted))
-        return [status for status in statuses if not states or status.state in states]
+        return await list_runs(self._backend, wanted, all=all, states=states, limit=limit, after=after or "")
 
 
 def _from_chat(history: Sequence[Mapping[str, Any]]) -> tuple[Message, ...]:
@@ -187,26 +191,3 @@ def new_record(
         context=json.loads(text),
         labels={clean(str(name)): clean(str(value)) for name, value in (labels or {}).items()},
     )
-
-
-def open_in_store(store: Store) -> list[Status]:
-    """The open runs in triage order, with no server asked."""
-    return [status for status, record in _stored_statuses(store, None, {}) if not (record and status.is_terminal)]
-
-
-def _stored_statuses(
-    store: Store, agent: str | None, labels: Mapping[str, str]
-) -> list[tuple[Status, RunRecord | None]]:
-    """A run that cannot be read is listed as an error with no record, and counts as open."""
-    found: list[tuple[Status, RunRecord | None, int]] = []
-    for run in StoredRun.ids(store):
-        name = ""
-        try:
-            stored = StoredRun.open(store, run)
-            name = stored.record.agent
-            if agent in (None, name) and labels.items() <= stored.record.labels.items():
-                seen = glance(stored)
-                found.append((stored_status(stored.record, seen), stored.record, seen.updated_ms))
-        except DamagedError as error:
-            found.append((Status(run=run, agent=name, state="error", error=str(error)), None, 0))
-    return [(status, record) for status, record, _ in triage(found, lambda each: (each[0].state, each[2]))]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pydantic import Field
 from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
 
 from outlast.client.backend import Backend
@@ -15,6 +16,7 @@ from outlast.core.state import RunRecord
 from outlast.core.summary import ACTIVE, TERMINAL, Pending, RunState
 from outlast.names import MEMO, UID_MEMO, WORKFLOW_TYPE
 from outlast.store.glance import Glance
+from outlast.store.index import place_of
 
 
 class Status(Value):
@@ -37,6 +39,8 @@ class Status(Value):
     task_queue: str = ""
     created_at: str = ""
     updated_at: str = ""
+    place: str = Field(default="", exclude=True)
+    """Where it comes in `Client.runs`, which takes this as `after`."""
 
     @property
     def is_active(self) -> bool:
@@ -67,6 +71,7 @@ def stored_status(record: RunRecord, seen: Glance) -> Status:
         task_queue=record.task_queue,
         created_at=timestamp(record.created_at_ms),
         updated_at=timestamp(seen.updated_ms),
+        place=place_of(record.run, seen.summary.state, seen.updated_ms),
     )
 
 

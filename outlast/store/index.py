@@ -1,0 +1,71 @@
+"""Which runs may be open, and when the others ended, so that a listing need not read every run.
+
+    open/RUN/UID/V   The run is open, or may become so at version V.
+    ended/PLACE      The run has ended. The key sorts where the run comes in a listing.
+
+A key only says where to look: the checkpoints say how the run stands. Every run has at least one key at all times, and
+one that a crash leaves behind costs a listing one more read.
+"""
+
+from collections.abc import Iterator
+
+from outlast.core.state import RunRecord
+from outlast.core.summary import ACTIVE, TERMINAL
+from outlast.store.base import Store
+from outlast.store.envelope import seal
+
+PLACE_PATTERN = r"[012]\d{14}-.{1,200}"
+_OPEN, _ENDED = "open/", "ended/"
+_LAST_MS = 10**14 - 1
+_FIRST_KEYS = 256
+
+
+def place_of(run: str, state: str, updated_ms: int) -> str:
+    """Sorts in triage order: active runs, then blocked, then ended; the most recently updated first."""
+    return f"{0 if state in ACTIVE else 2 if state in TERMINAL else 1}{_LAST_MS - updated_ms:014d}-{run}"
+
+
+def run_at(place: str) -> str:
+    return place.partition("-")[2]
+
+
+def maybe_open(store: Store) -> list[str]:
+    return list(dict.fromkeys(key.split("/")[1] for key in store.keys(_OPEN)))
+
+
+def ended_places(store: Store, after: str) -> Iterator[str]:
+    """In order. A store lists only from the start of a prefix, so each listing is longer than the last."""
+    limit = _FIRST_KEYS
+    while True:
+        keys = store.keys(_ENDED, limit)
+        for place in (key.removeprefix(_ENDED) for key in keys):
+            if place > after:
+                yield (after := place)
+        if len(keys) < limit:
+            return
+        limit *= 4
+
+
+class Listing:
+    """One run's keys."""
+
+    def __init__(self, store: Store, record: RunRecord) -> None:
+        self._store, self._run = store, record.run
+        self._open = f"{_OPEN}{record.run}/{record.uid}/"
+
+    def open_at(self, version: int) -> None:
+        self._store.create(f"{self._open}{version}", seal(b""))
+
+    def end_at(self, version: int, at_ms: int) -> None:
+        """A mark for a later version stays: it belongs to whoever is opening the run again."""
+        self._store.create(self._ended(at_ms), seal(b""))
+        self._store.delete([key for key in self._store.keys(self._open) if int(key.rpartition("/")[2]) <= version])
+
+    def drop_end(self, at_ms: int) -> None:
+        self._store.delete([self._ended(at_ms)])
+
+    def drop_marks(self) -> None:
+        self._store.delete(self._store.keys(self._open))
+
+    def _ended(self, at_ms: int) -> str:
+        return _ENDED + place_of(self._run, TERMINAL[0], at_ms)

@@ -38,10 +38,14 @@ async def list_runs(
             return await with_present(backend, record, status, pollers)
 
     page: list[Status] = []
-    while batch := await off_loop(lambda: list(islice(found, limit and limit - len(page)))):
+    while batch := await off_loop(_take, found, limit and limit - len(page)):
         statuses = await asyncio.gather(*(now(*each) for each in batch))
         page += [status for status in statuses if not states or status.state in states]
     return page
+
+
+def _take(found: Iterator[Found], count: int | None) -> list[Found]:
+    return list(islice(found, count))
 
 
 def open_in_store(store: Store) -> list[Status]:

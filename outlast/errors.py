@@ -21,5 +21,9 @@ class DamagedError(OutlastError):
     """A stored value is missing, fails its checksum, or has a format newer than this code."""
 
 
+class DeletedRunError(UnknownRunError, DamagedError):
+    """The run was deleted under whoever still held it."""
+
+
 class TurnError(OutlastError):
     """A turn ended with no answer: it failed, or was interrupted or cancelled."""

@@ -35,18 +35,13 @@ class Full(Value):
 def delta_of(change: Change) -> Delta:
     old, old_head, new = change.base, change.base_head, change.state
     if change.source:
-        old, old_head = only_regions(change.source.state), {}
+        old, old_head = State(regions=change.source.state.regions), {}  # It needs no version in between.
     regions: dict[str, Splice | None] = {name: None for name in old.regions if name not in new.regions}
     for name, entries in new.regions.items():
         if entries is not old.regions.get(name):
             regions[name] = _splice(old.regions.get(name, ()), entries)
     head = _patch_between(old_head, new.head.model_dump(mode="json", exclude_defaults=True))
     return Delta(head=head, regions=regions, applied=new.applied[len(old.applied) :])
-
-
-def only_regions(state: State) -> State:
-    """What a restore's delta applies to. It holds the rest itself, so that it needs no version in between."""
-    return State(regions=state.regions)
 
 
 def fold(state: State, deltas: Iterable[Delta]) -> State:

@@ -1,103 +1,114 @@
 """A run's checkpoints in the store: one incremental for each version, and now and then a full one beside it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pydantic import TypeAdapter
 
-from outlast.core.base import Value
 from outlast.core.delta import Delta, Full, fold
-from outlast.core.events import Event, timestamp
-from outlast.core.state import RunRecord, State
-from outlast.core.summary import Summary
-from outlast.errors import DamagedError, StoreError
+from outlast.core.events import Event
+from outlast.core.spec import Checkpointing
+from outlast.core.state import State
+from outlast.errors import DeletedRunError, StoreError, UsageError
+from outlast.store.archive import Archive
 from outlast.store.base import Store
-from outlast.store.envelope import checksum, damaged, seal, unseal
+from outlast.store.checkpoint import EVENTS, LINK_CHARS, Base, Checkpoint, Header, Tip
+from outlast.store.envelope import BrokenError, checksum, damaged, is_compressed, seal, unseal
+from outlast.store.layout import DELETED, Layout, number_in
 
-_LAST_VERSION = 10**9 - 1
-_LINK_CHARS = 16
-_FIRST_FULL = 256
+FULL_EVERY = 256
+"""At each multiple of this, a full checkpoint is stored if it is due."""
+_VERSION_COST_BYTES = 1200
+"""Folding one version takes about as long as loading this much of a full checkpoint."""
+_FULLS_KEPT = 10
 _MAX_BATCH = 512
-_EVENTS = TypeAdapter(list[Event])
+_DELTAS = TypeAdapter(list[Delta])
 
 
-def newest_first(number: int) -> str:
-    """A number as a key that sorts backwards, since any store can list its first key quickly."""
-    return f"{_LAST_VERSION - number:09d}"
+class PrunedError(UsageError):
+    """The version is older than those that were kept."""
 
 
-class Header(Value):
-    version: int
-    parent: str = ""
-    """The start of the previous checkpoint's checksum."""
-    at_ms: int
-    summary: Summary
+@dataclass
+class _Stretch:
+    """Deltas that follow one another, from version `first`. They apply to `base` if that is set."""
 
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """Three lines of JSON: header, events, delta. A reader parses only those that it needs."""
-
-    header: Header
+    first: int
     link: str
-    events_json: bytes
-    delta_json: bytes
-
-    def events(self, record: RunRecord) -> list[Event]:
-        events = _EVENTS.validate_json(self.events_json)
-        return numbered(events, record, self.header)
-
-
-def numbered(events: Sequence[Event], record: RunRecord, header: Header) -> list[Event]:
-    """Fill in what is not stored with each event because it follows from the event's place."""
-    shared = {"run": record.run, "at": timestamp(header.at_ms), "parent_turn": record.parent and record.parent.turn}
-    return [
-        event.model_copy(update=shared | {"id": f"{record.uid}-{seq}", "seq": seq})
-        for seq, event in enumerate(events, header.summary.events - len(events) + 1)
-    ]
-
-
-@dataclass(frozen=True)
-class Tip:
-    """A state, with what the next checkpoint needs in order to follow it."""
-
-    state: State
-    link: str = ""
-    size_bytes: int = 0
-    """Roughly what the state takes as plain text."""
+    base: Base | None = None
+    deltas: list[bytes] = field(default_factory=list)
 
 
 class Checkpoints:
-    def __init__(self, store: Store, uid: str) -> None:
-        self._store = store
-        self._incremental, self._full = f"{uid}/c/", f"{uid}/f/"
+    def __init__(self, store: Store, uid: str, run: str = "RUN") -> None:
+        self._store, self._run = store, run
+        self.layout = Layout(store, uid)
 
     def newest_version(self) -> int:
-        keys = self._store.keys(self._incremental, 1)
-        return _LAST_VERSION - int(keys[0].removeprefix(self._incremental)) if keys else 0
+        """0 for a run that has not begun. Raises for one that is deleted."""
+        if keys := self._store.keys(self.layout.incrementals, 1):
+            return number_in(keys[0])
+        if self.layout.floor() == DELETED:
+            raise self._deleted()
+        return 0
 
     def newest(self) -> Checkpoint | None:
         version = self.newest_version()
-        return next(self.between(version - 1, version)) if version else None
+        return next(self.between(version - 1, version), None) if version else None
 
-    def between(self, after: int, last: int) -> Iterator[Checkpoint]:
+    def between(self, after: int, last: int, broken: list[int] | None = None) -> Iterator[Checkpoint]:
+        """Pruned versions too. A damaged one is added to `broken`; without that it raises, unless it was given up."""
+        for start in range(after, last, _MAX_BATCH):
+            end = min(start + _MAX_BATCH, last)
+            found = list(self._fetch(start, end))
+            # Looked at second: below the floor, what was just read may have been a frozen writer's.
+            if (floor := self.layout.floor()) == DELETED:
+                raise self._deleted()
+            if floor > start + 1:
+                archive = Archive(self._store, self.layout)
+                yield from archive.between(start, end)
+                found = [each for each in found if each[0] > archive.last]
+            for version, sealed in found:
+                try:
+                    yield self._parse(version, sealed)
+                except BrokenError:
+                    if broken is not None:
+                        broken.append(version)
+                    elif version not in self.layout.given_up():
+                        raise
+
+    def _fetch(self, after: int, last: int) -> Iterator[tuple[int, bytes | None]]:
         for start in range(after + 1, last + 1, _MAX_BATCH):
             versions = range(start, min(start + _MAX_BATCH, last + 1))
-            keys = [self._incremental + newest_first(version) for version in versions]
-            for version, key, sealed in zip(versions, keys, self._store.get(keys), strict=True):
-                header_json, events_json, delta_json = unseal(f"{key} (checkpoint {version})", sealed).split(b"\n")
-                header = Header.model_validate_json(header_json)
-                if header.version != version:
-                    raise damaged(key, f"holds checkpoint {header.version} in place of {version}")
-                yield Checkpoint(header, checksum(sealed or b"")[:_LINK_CHARS], events_json, delta_json)
+            yield from zip(versions, self._store.get(list(map(self.layout.incremental, versions))), strict=True)
+
+    def _parse(self, version: int, sealed: bytes | None) -> Checkpoint:
+        try:
+            header_json, events_json, delta_json = unseal(self.layout.incremental(version), sealed).split(b"\n")
+            header = Header.model_validate_json(header_json)
+        except BrokenError:
+            raise self._broken(version, "is missing" if sealed is None else "fails its checksum") from None
+        if header.version != version:
+            raise self._broken(version, f"holds checkpoint {header.version}")
+        assert sealed is not None
+        return Checkpoint(header, checksum(sealed), events_json, delta_json, len(sealed), is_compressed(sealed))
+
+    def _broken(self, version: int, how: str) -> BrokenError:
+        fix = f"`outlast restore {self._run} --to latest` goes on from the newest sound one."
+        error = damaged(f"{self.layout.incremental(version)} (checkpoint {version})", how, fix)
+        error.version = version
+        return error
+
+    def _deleted(self) -> DeletedRunError:
+        return DeletedRunError(f"Run {self._run} has been deleted. `outlast delete {self._run}` removes what is left.")
 
     def version_before(self, seq: int) -> int:
-        """The last version that holds no event after `seq`."""
+        """The last version that holds no event after `seq`, or an earlier one if some are damaged."""
         low, high = 0, self.newest_version() if seq > 0 else 0
         while low < high:
             middle = (low + high + 1) // 2
-            if next(self.between(middle - 1, middle)).header.summary.events <= seq:
+            if any(each.header.summary.events <= seq for each in self.between(middle - 1, middle, [])):
                 low = middle
             else:
                 high = middle - 1
@@ -105,41 +116,155 @@ class Checkpoints:
 
     def load(self, known: Tip | None = None) -> Tip:
         """The newest state, folded onto `known` if there is one."""
-        tip = known if known and known.state.version else self._newest_full()
-        newest = self.newest_version()
-        if newest < tip.state.version:
-            raise damaged(self._incremental + newest_first(tip.state.version), "is missing")
-        if newest == tip.state.version:
-            return tip
-        link, size_bytes, deltas = tip.link, tip.size_bytes, []
-        for each in self.between(tip.state.version, newest):
-            if each.header.parent != link:
-                raise damaged(self._incremental + newest_first(each.header.version), "does not follow the one before")
-            link, size_bytes = each.link, size_bytes + len(each.delta_json)
-            deltas.append(each.delta_json)
-        return Tip(fold(tip.state, map(Delta.model_validate_json, deltas)), link, size_bytes)
+        while True:
+            newest = self.newest_version()
+            if known and newest <= known.state.version:
+                if newest < known.state.version:
+                    raise self._broken(known.state.version, "is missing")
+                return known
+            if known and known.state.version and newest - known.state.version <= FULL_EVERY:
+                with suppress(BrokenError):  # It may have been pruned since, or lie before a full checkpoint.
+                    if (stretch := self._stretch(known, newest)).base is None:
+                        return _folded(known, stretch)
+            with suppress(PrunedError):  # The run has moved on meanwhile.
+                return self.load_at(newest)
 
-    def _newest_full(self) -> Tip:
-        for key in self._store.keys(self._full):
-            with suppress(DamagedError):  # The incremental checkpoints hold all that a full one does.
-                plain = unseal(key, self._store.get([key])[0])
-                full = Full.model_validate_json(plain)
-                return Tip(State(full.version, full.head, full.regions, full.applied), full.checksum, len(plain))
+    def load_at(self, version: int) -> Tip:
+        while True:
+            fulls = self._store.keys(self.layout.fulls)
+            try:
+                return self._follow_bases(version)
+            except BrokenError:
+                if (floor := self.layout.floor()) == DELETED:
+                    raise self._deleted() from None
+                if self._store.keys(self.layout.fulls) != fulls:
+                    continue  # A prune took away what was being read, having first stored another way there.
+                if version < floor:
+                    raise self.pruned(version) from None
+                raise
+
+    def pruned(self, version: int) -> PrunedError:
+        oldest = self.layout.floor()
+        return PrunedError(f"Checkpoint {version} of {self._run} has been pruned. The oldest one left is {oldest}.")
+
+    def _follow_bases(self, version: int) -> Tip:
+        stretches: list[_Stretch] = []
+        source = self
+        try:
+            while True:
+                tip = source._full_up_to(version)
+                stretches.append(stretch := source._stretch(tip, version))
+                if stretch.base is None:
+                    break
+                version = stretch.base.version
+                source = Checkpoints(self._store, stretch.base.uid, self._run) if stretch.base.uid else source
+        except BrokenError as error:
+            error.version = stretches[0].first if stretches else error.version
+            raise
+        for stretch in reversed(stretches):
+            tip = _folded(tip, stretch)
+        return tip
+
+    def _full_up_to(self, version: int) -> Tip:
+        for key in self._store.keys(self.layout.fulls):
+            if number_in(key) <= version:
+                with suppress(BrokenError):  # The incremental checkpoints may hold all that it does.
+                    return self.read_full(key)
         return Tip(State())
 
-    def append(self, tip: Tip, state: State, header: Header, events: list[Event], delta: Delta) -> Tip | None:
+    def read_full(self, key: str) -> Tip:
+        plain = unseal(key, self._store.get([key])[0])
+        full = Full.model_validate_json(plain)
+        if full.version != number_in(key):
+            raise damaged(key, f"holds checkpoint {full.version}")
+        return Tip(State(full.version, full.head, full.regions, full.applied), full.checksum, len(plain))
+
+    def _stretch(self, tip: Tip, last: int) -> _Stretch:
+        """The deltas up to `last`, from `tip` or from the last restore, which needs nothing that went before it."""
+        stretch, broken = _Stretch(tip.state.version + 1, tip.link), None
+        for version, sealed in self._fetch(tip.state.version, last):
+            try:
+                plain = unseal(self.layout.incrementals, sealed)
+            except BrokenError:
+                plain = b""
+            # Nearly all begin like this, and parsing each header would double the time.
+            if not plain.startswith(f'{{"version":{version},"parent":"{stretch.link}","at_ms"'.encode()):
+                try:
+                    header = self._parse(version, sealed).header
+                except BrokenError as error:
+                    broken = broken or error
+                    continue
+                if header.base:
+                    stretch, broken = _Stretch(version, "", header.base), None
+                elif header.parent != stretch.link:
+                    broken = broken or self._broken(version, "does not follow the one before")
+            stretch.link = checksum(sealed or b"")[:LINK_CHARS]
+            stretch.deltas.append(plain[plain.rindex(b"\n") + 1 :])
+        if broken:
+            raise broken
+        return stretch
+
+    def append(
+        self, tip: Tip, state: State, header: Header, events: list[Event], delta: Delta, settings: Checkpointing
+    ) -> Tip | None:
         """Store the next version, or return None if another writer has. Safe to repeat after a failure."""
         delta_json = delta.dump()
-        sealed = seal(b"\n".join((header.dump(), _EVENTS.dump_json(events, exclude_defaults=True), delta_json)))
-        key = self._incremental + newest_first(header.version)
+        plain = b"\n".join((header.dump(), EVENTS.dump_json(events, exclude_defaults=True), delta_json))
+        sealed, key = seal(plain, settings.compression), self.layout.incremental(header.version)
+        link = checksum(sealed)[:LINK_CHARS]
         if not self._store.create(key, sealed) and self._store.get([key])[0] != sealed:
             return None
-        link = checksum(sealed)[:_LINK_CHARS]
-        # At powers of two, all full checkpoints together stay within twice the newest state.
-        if state.version >= _FIRST_FULL and state.version.bit_count() == 1:
-            full = Full(
-                version=state.version, checksum=link, head=state.head, regions=state.regions, applied=state.applied
-            )
-            with suppress(StoreError):
-                self._store.create(self._full + newest_first(state.version), seal(full.dump()))
+        if (floor := self.layout.floor()) > header.version and not self._was_first(header.version, link, floor):
+            return None
+        if header.base or state.version % FULL_EVERY == 0 or not settings.incremental:
+            tip = Tip(state, link, _size_of(state))
+            with suppress(StoreError):  # It only speeds loading.
+                self._keep_full(tip, settings)
+            return tip
         return Tip(state, link, tip.size_bytes + len(delta_json))
+
+    def _was_first(self, version: int, link: str, floor: int) -> bool:
+        """Prune and delete free keys, so a writer that was frozen can create a version for the second time."""
+        if floor == DELETED:
+            if self._store.get([self.layout.incremental(version - 1)]) == [None]:
+                self.layout.erase()
+            raise self._deleted()
+        archive = Archive(self._store, self.layout)
+        if archive.last < version:
+            return True
+        self._store.delete([self.layout.incremental(version)])
+        return any(each.checksum == link for each in archive.between(version - 1, version))
+
+    def _keep_full(self, tip: Tip, settings: Checkpointing) -> None:
+        """Once folding costs as much as loading the state whole. Their total size therefore follows the run's length."""
+        version = tip.state.version
+        if not settings.incremental:
+            self.put_full(tip, settings.compression)
+        elif version % FULL_EVERY == 0:
+            keys = self._store.keys(self.layout.fulls)
+            if (version - max(map(number_in, keys), default=0)) * _VERSION_COST_BYTES >= tip.size_bytes:
+                self.put_full(tip, settings.compression)
+                spare = [key for key in keys if key == self.layout.full(number_in(key))]
+                self._store.delete(spare[_FULLS_KEPT - 1 :])
+
+    def put_full(self, tip: Tip, level: int, *, is_anchor: bool = False) -> int:
+        """Returns the bytes stored."""
+        state = tip.state
+        full = Full(
+            version=state.version, checksum=tip.link, head=state.head, regions=state.regions, applied=state.applied
+        )
+        sealed = seal(full.dump(), level)
+        return len(sealed) * self._store.create(self.layout.full(state.version, is_anchor=is_anchor), sealed)
+
+
+def _folded(tip: Tip, stretch: _Stretch) -> Tip:
+    if not stretch.deltas:
+        return tip
+    start = State(stretch.first - 1, regions=tip.state.regions) if stretch.base else tip.state
+    joined = b"[%s]" % b",".join(stretch.deltas)
+    return Tip(fold(start, _DELTAS.validate_json(joined)), stretch.link, tip.size_bytes + len(joined))
+
+
+def _size_of(state: State) -> int:
+    entries = (entry for region in state.regions.values() for entry in region)
+    return sum(3 * entry.tokens + 100 for entry in entries) + 20 * len(state.applied)

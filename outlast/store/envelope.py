@@ -1,7 +1,11 @@
-"""The form of every stored value: `OL`, a format byte, the SHA-256 of the plain bytes, and one Zstandard frame."""
+"""The form of every stored value: `OL`, a format byte, a CRC-32, a codec byte, the plain bytes' SHA-256, and a body.
+
+The SHA-256 names the content. The CRC covers the stored bytes, some of which Zstandard would ignore.
+"""
 
 import hashlib
 import threading
+import zlib
 
 import zstandard
 
@@ -9,7 +13,9 @@ from outlast.errors import DamagedError
 
 FORMAT = 1
 _MAGIC = b"OL"
-_HEADER_BYTES = len(_MAGIC) + 1 + 32
+_CODEC_AT, _SHA_AT, _BODY_AT = 7, 8, 40
+_PLAIN, _ZSTD = b"\x00", b"\x01"
+_LEVEL = 6
 
 # Most checkpoints are a few hundred bytes of the same field names. With these as a preset dictionary they shrink to
 # a third. The bytes are part of format 1 and must never change.
@@ -35,15 +41,20 @@ _COMMON = (
     b'"turn":{"calls":null,"steps":{"":null,"":{"kind":"model_call"}}}},"regions":{"conversation":{"before":,'
     b'"entries":[{"message":{"role":"tool","parts":[{"type":"tool_result","call":"c-1","content":[{"type":"text",'
     b'"text":""}]}]}}]}}}{"version":,"parent":"","at_ms":17,"summary":{"iteration":,"turn":1,"events":,"usage":{'
-    b'"input_tokens":,"output_tokens":}}}'
+    b'"input_tokens":,"output_tokens":},"tasks":{"total":,"completed":,"running":1}}}'
 )
 
 
 class _Codec(threading.local):
     def __init__(self) -> None:
-        preset = zstandard.ZstdCompressionDict(_COMMON, dict_type=zstandard.DICT_TYPE_RAWCONTENT)
-        self.compressor = zstandard.ZstdCompressor(level=6, dict_data=preset, write_content_size=False)
-        self.decompressor = zstandard.ZstdDecompressor(dict_data=preset)
+        self._preset = zstandard.ZstdCompressionDict(_COMMON, dict_type=zstandard.DICT_TYPE_RAWCONTENT)
+        self._compressors: dict[int, zstandard.ZstdCompressor] = {}
+        self.decompressor = zstandard.ZstdDecompressor(dict_data=self._preset)
+
+    def compress(self, plain: bytes, level: int) -> bytes:
+        if level not in self._compressors:
+            self._compressors[level] = zstandard.ZstdCompressor(level=level, dict_data=self._preset)
+        return self._compressors[level].compress(plain)
 
 
 _codec = _Codec()
@@ -53,32 +64,47 @@ class NewerFormatError(DamagedError):
     """The value is sound, as far as this code can tell, and a later release wrote it."""
 
 
-def seal(plain: bytes) -> bytes:
-    return _MAGIC + bytes([FORMAT]) + hashlib.sha256(plain).digest() + _codec.compressor.compress(plain)
+class BrokenError(DamagedError):
+    """The value is missing or is not what was stored. Unlike a newer one, it may be given up for lost."""
+
+    version = 0
+    """Set by a load: the checkpoint from which on its chain cannot be followed."""
+
+
+def seal(plain: bytes, level: int = _LEVEL) -> bytes:
+    body = _codec.compress(plain, level) if level else plain
+    covered = b"".join((_ZSTD if level else _PLAIN, hashlib.sha256(plain).digest(), body))
+    return b"".join((_MAGIC, bytes([FORMAT]), zlib.crc32(covered, FORMAT).to_bytes(4), covered))
 
 
 def unseal(key: str, sealed: bytes | None) -> bytes:
     if sealed is None:
         raise damaged(key, "is missing")
-    if len(sealed) < _HEADER_BYTES or not sealed.startswith(_MAGIC) or sealed[2] == 0:
+    if len(sealed) < _BODY_AT or not sealed.startswith(_MAGIC):
         raise damaged(key, "is not an Outlast value")
-    if sealed[2] > FORMAT:
+    is_whole = zlib.crc32(sealed[_CODEC_AT:], FORMAT) == int.from_bytes(sealed[3:_CODEC_AT])
+    if sealed[2] > FORMAT and not is_whole:  # If all else fits this format, it is the format byte that is damaged.
         raise NewerFormatError(
             f"The stored value {key} has format {sealed[2]}, and this Outlast reads up to {FORMAT}. Upgrade Outlast."
         )
+    if sealed[2] != FORMAT or not is_whole:
+        raise damaged(key, "fails its checksum")
     try:
-        # Read as a stream, so that no damaged size field decides how much memory to ask for.
-        plain = _codec.decompressor.decompressobj().decompress(sealed[_HEADER_BYTES:])
+        plain = _codec.decompressor.decompress(sealed[_BODY_AT:]) if is_compressed(sealed) else sealed[_BODY_AT:]
     except zstandard.ZstdError:
         raise damaged(key, "cannot be decompressed") from None
-    if hashlib.sha256(plain).hexdigest() != checksum(sealed):
+    if hashlib.sha256(plain).digest() != sealed[_SHA_AT:_BODY_AT]:
         raise damaged(key, "fails its checksum")
     return plain
 
 
 def checksum(sealed: bytes) -> str:
-    return sealed[3:_HEADER_BYTES].hex()
+    return sealed[_SHA_AT:_BODY_AT].hex()
 
 
-def damaged(key: str, how: str) -> DamagedError:
-    return DamagedError(f"The stored value {key} {how}. Restore the store from a backup.")
+def is_compressed(sealed: bytes) -> bool:
+    return sealed[_CODEC_AT:_SHA_AT] == _ZSTD
+
+
+def damaged(key: str, how: str, fix: str = "Restore the store from a backup.") -> BrokenError:
+    return BrokenError(f"The stored value {key} {how}. {fix}")

@@ -20,7 +20,7 @@ from outlast.core.summary import summarise
 from outlast.errors import StoreError
 from outlast.store import feed
 from outlast.store.base import off_loop
-from outlast.store.checkpoints import Header, Tip, numbered
+from outlast.store.checkpoint import Base, Header, Tip, numbered
 from outlast.store.runs import StoredRun
 
 T = TypeVar("T")
@@ -53,15 +53,23 @@ async def insist(function: Callable[..., T], *args: Any, waiting: Waiting = _uns
             await asyncio.sleep(delay_s)
 
 
+def _header(change: Change, tip: Tip) -> Header:
+    base = change.source and Base(version=change.source.state.version, uid=change.source.uid)
+    summary = summarise(change.state)
+    return Header(version=change.state.version, parent=tip.link, base=base, at_ms=change.now_ms, summary=summary)
+
+
 class Journal:
     """A cache of one run's state. Any number may exist for a run, and a stale one is safe."""
 
-    def __init__(self, stored: StoredRun, spec: AgentSpec, observer: Observer | None = None) -> None:
+    def __init__(
+        self, stored: StoredRun, spec: AgentSpec, observer: Observer | None = None, tip: Tip | None = None
+    ) -> None:
         self.stored = stored
         self._current = spec
         self._specs = {spec.digest: spec}
         self._observer = observer
-        self._tip = Tip(State())
+        self._tip = tip or Tip(State())
         self._lock = asyncio.Lock()
 
     @property
@@ -98,9 +106,8 @@ class Journal:
                 change = Change(tip.state, self.stored.record, self._current, self._specs, now_ms())
                 result, delta = rule(change), delta_of(change)
                 if changes := delta != Delta():
-                    summary = summarise(change.state)
-                    header = Header(version=change.state.version, parent=tip.link, at_ms=change.now_ms, summary=summary)
-                    args = (tip, change.state, header, change.events, delta)
+                    header = _header(change, tip)
+                    args = (tip, change.state, header, change.events, delta, self._current.checkpoints)
                     if stored := await insist(checkpoints.append, *args, waiting=waiting):
                         self._tip = stored
                         self._announce(change, header)

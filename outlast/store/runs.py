@@ -15,11 +15,12 @@ from outlast.core.state import RunRecord
 from outlast.core.text import one_line
 from outlast.errors import DamagedError, UnknownRunError
 from outlast.store.base import Store
-from outlast.store.checkpoints import Checkpoints, newest_first
+from outlast.store.checkpoints import Checkpoints
 from outlast.store.envelope import seal, unseal
+from outlast.store.layout import newest_first
 
 V = TypeVar("V", bound=Value)
-_RECORDS = "run/"
+RECORDS = "run/"
 
 
 class Sent(Value):
@@ -33,19 +34,19 @@ class StoredRun:
     """Blocking, like the store itself."""
 
     def __init__(self, store: Store, record: RunRecord) -> None:
-        self._store = store
+        self.store = store
         self.record = record
-        self.checkpoints = Checkpoints(store, record.uid)
+        self.checkpoints = Checkpoints(store, record.uid, record.run)
 
     @classmethod
     def create(cls, store: Store, record: RunRecord) -> "StoredRun":
         """The run with this record's id: a new one, or the one that was there first."""
-        return cls(store, _first(store, _RECORDS + record.run, record))
+        return cls(store, _first(store, RECORDS + record.run, record))
 
     @classmethod
     def find(cls, store: Store, run: str) -> "StoredRun | None":
-        sealed = store.get([_RECORDS + run])[0]
-        return cls(store, RunRecord.model_validate_json(unseal(_RECORDS + run, sealed))) if sealed else None
+        sealed = store.get([RECORDS + run])[0]
+        return cls(store, RunRecord.model_validate_json(unseal(RECORDS + run, sealed))) if sealed else None
 
     @classmethod
     def open(cls, store: Store, run: str) -> "StoredRun":
@@ -57,30 +58,37 @@ class StoredRun:
 
     @staticmethod
     def ids(store: Store) -> list[str]:
-        return [key.removeprefix(_RECORDS) for key in store.keys(_RECORDS)]
+        return [key.removeprefix(RECORDS) for key in store.keys(RECORDS)]
 
     def _key(self, *parts: str) -> str:
         return "/".join((self.record.uid, *parts))
 
-    def _read(self, key: str) -> bytes:
-        return unseal(key, self._store.get([key])[0])
+    def shared_keys(self, *parts: str) -> list[str]:
+        """Where a value may be that a fork shares with the runs that it comes from, its own place first."""
+        uids = (self.record.uid, *(self.record.origin.uids if self.record.origin else ()))
+        return ["/".join((uid, *parts)) for uid in uids]
+
+    def _read_shared(self, *parts: str) -> bytes:
+        keys = self.shared_keys(*parts)
+        found = ((key, sealed) for key in keys if (sealed := self.store.get([key])[0]) is not None)
+        return unseal(*next(found, (keys[0], None)))
 
     def put_spec(self, spec: AgentSpec) -> None:
-        self._store.create(self._key("spec", spec.digest), seal(spec.dump()))
+        self.store.create(self._key("spec", spec.digest), seal(spec.dump()))
 
     def spec(self, digest: str) -> AgentSpec:
-        return AgentSpec.model_validate_json(self._read(self._key("spec", digest)))
+        return AgentSpec.model_validate_json(self._read_shared("spec", digest))
 
     def put_blob(self, data: bytes) -> str:
         name = hashlib.sha256(data).hexdigest()[:32]
-        self._store.create(self._key("blob", name), seal(data))
+        self.store.create(self._key("blob", name), seal(data))
         return name
 
     def has_blob(self, name: str) -> bool:
-        return self._store.keys(self._key("blob", name), 1) == [self._key("blob", name)]
+        return any(self.store.keys(key, 1) == [key] for key in self.shared_keys("blob", name))
 
     def blob(self, name: str) -> bytes:
-        return self._read(self._key("blob", name))
+        return self._read_shared("blob", name)
 
     def by_reference(self, parts: Iterable[V]) -> tuple[V, ...]:
         """`parts` with the bytes of their images and files moved into blobs."""
@@ -92,25 +100,25 @@ class StoredRun:
         return {"content": self.by_reference(part.content)} if isinstance(part, ToolResult) else {}
 
     def sent(self, command_id: str) -> Sent | None:
-        sealed = self._store.get([key := self._key("sent", command_id)])[0]
+        sealed = self.store.get([key := self._key("sent", command_id)])[0]
         return Sent.model_validate_json(unseal(key, sealed)) if sealed else None
 
     def first_sent(self, command_id: str, sent: Sent) -> Sent:
-        return _first(self._store, self._key("sent", command_id), sent)
+        return _first(self.store, self._key("sent", command_id), sent)
 
     def put_command(self, command: Command) -> None:
-        self._store.create(self._key("inbox", command.id), seal(command.dump()))
+        self.store.create(self._key("inbox", command.id), seal(command.dump()))
 
     def has_commands(self) -> bool:
-        return bool(self._store.keys(self._key("inbox", ""), 1))
+        return bool(self.store.keys(self._key("inbox", ""), 1))
 
     def commands(self) -> list[Command | Malformed]:
         """The inbox, oldest first. A command leaves it after the checkpoint that applies it is stored."""
         return sorted(self._commands(), key=lambda each: each.sent_ns if isinstance(each, Command) else 0)
 
     def _commands(self) -> Iterator[Command | Malformed]:
-        keys = self._store.keys(self._key("inbox", ""))
-        for key, sealed in zip(keys, self._store.get(keys), strict=True):
+        keys = self.store.keys(self._key("inbox", ""))
+        for key, sealed in zip(keys, self.store.get(keys), strict=True):
             try:
                 if sealed is not None:
                     yield Command.model_validate_json(unseal(key, sealed))
@@ -119,24 +127,24 @@ class StoredRun:
                 yield Malformed(id=key.rpartition("/")[2], type="unknown", problem=problem)
 
     def drop_commands(self, command_ids: Iterable[str]) -> None:
-        self._store.delete([self._key("inbox", each) for each in command_ids])
+        self.store.delete([self._key("inbox", each) for each in command_ids])
 
     def put_partial(self, step: str, number: int, partial: Partial) -> None:
         """Keep a running step's output, in place of what was kept before."""
-        self._store.create(self._key("partial", step, newest_first(number)), seal(partial.dump()))
-        self._store.delete(self._store.keys(self._key("partial", step, ""))[1:])
+        self.store.create(self._key("partial", step, newest_first(number)), seal(partial.dump()))
+        self.store.delete(self.store.keys(self._key("partial", step, ""))[1:])
 
     def partial(self, step: str) -> Partial | None:
         # A live step may replace it between the listing and the read.
-        while keys := self._store.keys(self._key("partial", step, ""), 1):
-            if (sealed := self._store.get(keys)[0]) is not None:
+        while keys := self.store.keys(self._key("partial", step, ""), 1):
+            if (sealed := self.store.get(keys)[0]) is not None:
                 with suppress(DamagedError):
                     return Partial.model_validate_json(unseal(keys[0], sealed))
                 break
         return None
 
     def drop_partial(self, step: str) -> None:
-        self._store.delete(self._store.keys(self._key("partial", step, "")))
+        self.store.delete(self.store.keys(self._key("partial", step, "")))
 
 
 def _first(store: Store, key: str, value: V) -> V:

@@ -16,9 +16,10 @@ def read_events(stored):
 def check_run(stored, *, ended=True, messages=()):
     """`ended` is whether the run should be at rest with no open turn. `messages` are ids that it acknowledged."""
     checkpoints = list(stored.checkpoints.between(0, stored.checkpoints.newest_version()))
-    state = fold(State(), (Delta.model_validate_json(each.delta_json) for each in checkpoints))
-    loaded = stored.checkpoints.load().state
-    assert loaded.version > state.version or loaded == state, "a full checkpoint disagrees with the deltas"
+    state = stored.checkpoints.load_at(checkpoints[-1].header.version).state
+    if all(each.delta_json and not each.header.base for each in checkpoints):
+        deltas = (Delta.model_validate_json(each.delta_json) for each in checkpoints)
+        assert state == fold(State(), deltas), "a full checkpoint disagrees with the deltas"
     assert checkpoints[-1].header.summary == summarise(state), "the summary disagrees with the state"
     events = [event for each in checkpoints for event in each.events(stored.record)]
     assert [event.seq for event in events] == list(range(1, len(events) + 1))
@@ -39,6 +40,11 @@ def check_log(events, *, ended=True, messages=()):
                 assert turn is None, f"turn {event.turn} started within another"
                 turn = turns = turns + 1
                 assert event.turn == turn
+            case "run.restored":
+                assert turn is None, f"the run was restored within turn {turn}"
+                assert event.restored.origin or event.turn == turns
+                turns = event.turn
+                delivered[event.command] += 1
             case "turn.ended":
                 assert turn == event.turn, f"turn {event.turn} ended twice, or never started"
                 assert not open_steps, f"turn {turn} ended before its steps {list(open_steps)}"
@@ -76,7 +82,7 @@ def check_log(events, *, ended=True, messages=()):
             case "command.failed":
                 delivered[event.command] += 1
     assert not ended or turn is None, f"turn {turn} never ended"
-    assert not ended or not asked, f"questions are still open: {asked}"
+    assert not ended or asked <= {("pause", None)}, f"questions are still open: {asked}"
     assert not (twice := [command for command, count in delivered.items() if count > 1]), f"applied twice: {twice}"
     assert not (lost := set(messages) - set(delivered)), f"messages were lost: {lost}"
 

@@ -1,0 +1,64 @@
+"""One checkpoint as the store holds it: three lines of JSON, with its header, its events and its delta."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pydantic import TypeAdapter
+
+from outlast.core.base import Value
+from outlast.core.events import Event, timestamp
+from outlast.core.state import RunRecord, State
+from outlast.core.summary import Summary
+
+LINK_CHARS = 16
+EVENTS = TypeAdapter(list[Event])
+
+
+class Base(Value):
+    version: int
+    uid: str = ""
+    """Set if the version is another run's."""
+
+
+class Header(Value):
+    version: int
+    parent: str = ""
+    """The start of the previous checkpoint's checksum."""
+    base: Base | None = None
+    """For a restore: what the delta applies to, in place of the previous checkpoint."""
+    at_ms: int
+    summary: Summary
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A reader parses only the lines that it needs. One that is pruned has no delta and no size."""
+
+    header: Header
+    checksum: str
+    events_json: bytes
+    delta_json: bytes = b""
+    size_bytes: int = 0
+    is_compressed: bool = True
+
+    def events(self, record: RunRecord) -> list[Event]:
+        return numbered(EVENTS.validate_json(self.events_json), record, self.header)
+
+
+def numbered(events: Sequence[Event], record: RunRecord, header: Header) -> list[Event]:
+    """Fill in what is not stored with each event because it follows from the event's place."""
+    shared = {"run": record.run, "at": timestamp(header.at_ms), "parent_turn": record.parent and record.parent.turn}
+    return [
+        event.model_copy(update=shared | {"id": f"{record.uid}-{seq}", "seq": seq})
+        for seq, event in enumerate(events, header.summary.events - len(events) + 1)
+    ]
+
+
+@dataclass(frozen=True)
+class Tip:
+    """A state, with what the next checkpoint needs in order to follow it."""
+
+    state: State
+    link: str = ""
+    size_bytes: int = 0
+    """Roughly what the state takes as plain text."""

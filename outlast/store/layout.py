@@ -1,0 +1,70 @@
+"""The keys of a run's checkpoints, and the empty marks by which prune, fork and delete keep out of each other's way."""
+
+from outlast.store.base import Store
+
+_LAST_VERSION = 10**9 - 1
+_TOMBSTONE = "-"
+"""It sorts before every floor, so that one listing finds either."""
+DELETED = _LAST_VERSION
+"""The floor of a run that has a tombstone."""
+
+
+def newest_first(number: int) -> str:
+    """A number as a key that sorts backwards, since any store can list its first key quickly."""
+    return f"{_LAST_VERSION - number:09d}"
+
+
+def number_in(key: str) -> int:
+    return _LAST_VERSION - int(key.rpartition("/")[2][:9])
+
+
+class Layout:
+    def __init__(self, store: Store, uid: str) -> None:
+        self._store, self.uid = store, uid
+        self.incrementals, self.fulls, self.archives = f"{uid}/c/", f"{uid}/f/", f"{uid}/l/"
+        self.floors, self._pins, self._lost = f"{uid}/x/", f"{uid}/pin/", f"{uid}/lost/"
+        self.tombstone = self.floors + _TOMBSTONE
+
+    def incremental(self, version: int) -> str:
+        return f"{self.incrementals}{_LAST_VERSION - version:09d}"
+
+    def full(self, version: int, *, is_anchor: bool = False) -> str:
+        """An anchor is a full checkpoint that cannot be rebuilt, since the versions before it are pruned."""
+        return self.fulls + newest_first(version) + "-anchor" * is_anchor
+
+    def floor(self) -> int:
+        """The oldest version that may be restored."""
+        keys = self._store.keys(self.floors, 1)
+        return 1 if not keys else DELETED if keys[0] == self.tombstone else number_in(keys[0])
+
+    def raise_floor(self, version: int) -> None:
+        self._store.create(self.floors + newest_first(version), b"")
+
+    def pin(self, version: int, holder: str) -> bool:
+        """Keep a version from being pruned. False if it is too late.
+
+        This writes and then looks at the floor; prune raises the floor and then looks at the pins. One sees the other.
+        """
+        key = f"{self._pins}{holder}/{newest_first(version)}"
+        self._store.create(key, b"")
+        if self.floor() <= version:
+            return True
+        self._store.delete([key])
+        return False
+
+    def pins(self) -> list[tuple[str, int, str]]:
+        """Each one's holder, version and key."""
+        return [(key.split("/")[2], number_in(key), key) for key in self._store.keys(self._pins)]
+
+    def give_up(self, version: int) -> None:
+        """Let the log be read past a damaged checkpoint."""
+        self._store.create(self._lost + newest_first(version), b"")
+
+    def given_up(self) -> set[int]:
+        return set(map(number_in, self._store.keys(self._lost)))
+
+    def erase(self) -> None:
+        """Remove all but the tombstone, the checkpoints first: a writer that finds none knows that it is too late."""
+        for prefix in (self.incrementals, f"{self.uid}/"):
+            while keys := [key for key in self._store.keys(prefix, 5000) if key != self.tombstone]:
+                self._store.delete(keys)

@@ -13,7 +13,10 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
 
 JUNK = frozenset(
     {".git", ".hg", ".svn", ".jj", ".venv", ".tox", ".nox", "node_modules", "__pycache__"}
@@ -27,18 +30,22 @@ Rules = list[tuple[str, Any]]
 """For each ignore file in force, outermost first: the directory that it is about, and its patterns."""
 
 
-def _rules(folder: str, name: str = ".gitignore") -> Rules:
-    path = os.path.join(folder, name)
-    if os.path.islink(path) or not os.path.isfile(path):
-        return []
+def ignore_patterns(text: str) -> "GitIgnoreSpec":
     from pathspec import GitIgnoreSpec
 
     patterns: list[Any] = []
-    with suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
-        for line in file.read(MAX_FILE_BYTES).splitlines():
-            with suppress(ValueError, re.error):  # Git too passes over a pattern that it cannot read.
-                patterns += GitIgnoreSpec.from_lines([line], backend="simple").patterns
-    return [(folder, GitIgnoreSpec(patterns, backend="simple"))]
+    for line in text.splitlines():
+        with suppress(ValueError, re.error):  # Git too passes over a pattern that it cannot read.
+            patterns += GitIgnoreSpec.from_lines([line], backend="simple").patterns
+    return GitIgnoreSpec(patterns, backend="simple")
+
+
+def _rules(folder: str, name: str = ".gitignore") -> Rules:
+    path = os.path.join(folder, name)
+    if os.path.isfile(path) and not os.path.islink(path):
+        with suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
+            return [(folder, ignore_patterns(file.read(MAX_FILE_BYTES)))]
+    return []
 
 
 def _ignored(path: str, rules: Rules) -> bool:

@@ -121,7 +121,7 @@ class Place:
                 raise
         # The file has changed, so from here on a failure is not a ToolError.
         for changed in (self.path, *new_folders):
-            _sync(changed.parent)
+            sync_folder(changed.parent)
 
     def tidy(self) -> None:
         """After a crash: remove this call's temporary file, and make durable a rename that it may have made."""
@@ -129,10 +129,10 @@ class Place:
             temporary.unlink(missing_ok=True)
         for folder in self.path.parents:
             if folder.is_relative_to(self.root) and folder.is_dir():
-                _sync(folder)
+                sync_folder(folder)
 
 
-def _sync(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     try:
         handle = os.open(folder, os.O_RDONLY)
         try:

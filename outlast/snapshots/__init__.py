@@ -1,0 +1,12 @@
+"""Snapshots of a run's workspace, kept in the store. Every function blocks. May import `store` and `tools`.
+
+A snapshot is a Merkle tree of paths (`tree.py`) whose nodes and contents lie in packs (`packs.py`). It refers only to
+what its parent refers to, and to packs that it wrote itself under fresh keys. So `collect` needs no lock.
+"""
+
+from outlast.snapshots.restoring import PutBack, put_back
+from outlast.snapshots.taking import Taken, take
+from outlast.snapshots.upkeep import changes, collect, needed_keys, verify
+from outlast.snapshots.workspace import SnapshotError
+
+__all__ = ["PutBack", "SnapshotError", "Taken", "changes", "collect", "needed_keys", "put_back", "take", "verify"]

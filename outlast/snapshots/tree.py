@@ -1,0 +1,170 @@
+"""A snapshot's tree: a trie on the hash of each path, so that a change rewrites a few small nodes.
+
+The shape of the directories plays no part, so one huge directory costs no more than many small ones.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from outlast.snapshots.packs import Reader, Recent, Ref, Writer
+from outlast.store.envelope import damaged
+
+Kind = Literal["file", "dir", "link", "out"]
+_LEAF_ENTRIES = 32
+_CACHED_ENTRIES = 250_000
+
+
+class Entry(NamedTuple):
+    kind: Kind
+    """`out` is something that was there and could not be kept. A restore leaves such a path alone."""
+    mode: int = 0
+    chunks: tuple[Ref, ...] = ()
+    text: str = ""
+    """A link's target, or why the path is left out."""
+
+
+def same(one: Entry | None, other: Entry | None) -> bool:
+    """Alike on disk, wherever their contents are stored."""
+    if one is None or other is None or one == other:
+        return one == other
+    digests = [[chunk.digest for chunk in each.chunks] for each in (one, other)]
+    return one._replace(chunks=()) == other._replace(chunks=()) and digests[0] == digests[1]
+
+
+@dataclass(frozen=True)
+class Node:
+    """A leaf has entries. A branch has children, by the next hex digit of their paths' hashes."""
+
+    ref: Ref | None = None
+    entries: Mapping[str, Entry] = field(default_factory=dict)
+    children: Mapping[str, "Node"] = field(default_factory=dict)
+    count: int = 0
+
+    def get(self, path: str) -> Entry | None:
+        node, digits = self, iter(_digits(path))
+        while node.children:
+            node = node.children.get(next(digits), EMPTY)
+        return node.entries.get(path)
+
+    def items(self) -> Iterator[tuple[str, Entry]]:
+        yield from self.entries.items()
+        for child in self.children.values():
+            yield from child.items()
+
+    def changed(self, changes: Mapping[str, Entry | None], writer: Writer, depth: int = 0) -> "Node":
+        """A tree with these paths set or, for None, removed. It shares every node that holds none of them."""
+        if not changes:
+            return self
+        if not self.children:
+            changes = {path: entry for path, entry in {**self.entries, **changes}.items() if entry}
+            if len(changes) <= _LEAF_ENTRIES:
+                return _leaf(changes, writer)
+        groups: dict[str, dict[str, Entry | None]] = {}
+        for path, entry in changes.items():
+            groups.setdefault(_digits(path)[depth], {})[path] = entry
+        children = dict(self.children)
+        for digit, group in groups.items():
+            children[digit] = children.get(digit, EMPTY).changed(group, writer, depth + 1)
+        if not (children := {digit: child for digit, child in children.items() if child.count}):
+            return EMPTY
+        ref = writer.add(_json({"children": {digit: child.ref for digit, child in children.items()}}))
+        return Node(ref, {}, children, sum(child.count for child in children.values()))
+
+
+EMPTY = Node()
+
+
+def _leaf(given: Mapping[str, Entry | None], writer: Writer) -> Node:
+    entries = {path: entry for path, entry in given.items() if entry}
+    return Node(writer.add(_json({"entries": entries})), entries, {}, len(entries)) if entries else EMPTY
+
+
+def _digits(path: str) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()
+
+
+def _json(value: object) -> bytes:
+    # Escaping to ASCII keeps the lone surrogates that stand for the bytes of a name that is not UTF-8.
+    return json.dumps(value, separators=(",", ":"), sort_keys=True).encode()
+
+
+def read_node(reader: Reader, ref: Ref) -> tuple[dict[str, Entry], dict[str, Ref]]:
+    stored = json.loads(reader.read(ref))
+    entries = {
+        path: Entry(kind, mode, tuple(Ref(*chunk) for chunk in chunks), text)
+        for path, (kind, mode, chunks, text) in stored.get("entries", {}).items()
+    }
+    return entries, {digit: Ref(*child) for digit, child in stored.get("children", {}).items()}
+
+
+def read_tree(reader: Reader, ref: Ref | None) -> Node:
+    if ref is None:
+        return EMPTY
+    entries, refs = read_node(reader, ref)
+    children = {digit: read_tree(reader, child) for digit, child in refs.items()}
+    return Node(ref, entries, children, len(entries) + sum(child.count for child in children.values()))
+
+
+def differing(old: Node, new: Node) -> Iterator[tuple[str, Entry | None, Entry | None]]:
+    if old.ref == new.ref:
+        return
+    if old.children and new.children:
+        for digit in old.children.keys() | new.children.keys():
+            yield from differing(old.children.get(digit, EMPTY), new.children.get(digit, EMPTY))
+        return
+    before, after = dict(old.items()), dict(new.items())
+    for path in before.keys() | after.keys():
+        if not same(before.get(path), after.get(path)):
+            yield path, before.get(path), after.get(path)
+
+
+class Manifest(NamedTuple):
+    root: Ref | None = None
+    first: Ref | None = None
+    """The root of the run's first snapshot. Its nodes are kept, though its contents may not be."""
+    head: str = ""
+    """The commit that Git had checked out."""
+    copy: str = ""
+    """Which copy of the workspace it was taken from."""
+
+
+class Snapshot(NamedTuple):
+    id: str = ""
+    manifest: Manifest = Manifest()
+    tree: Node = EMPTY
+
+
+_newest = Recent[Snapshot](_CACHED_ENTRIES)
+"""By run uid."""
+
+
+def read_manifest(reader: Reader, snapshot: str) -> Manifest:
+    try:
+        stored = json.loads(reader.pack(snapshot).rpartition(b"\n")[2])
+        root, first = (stored[name] and Ref(*stored[name]) for name in ("root", "first"))
+        return Manifest(root, first, stored["head"], stored["copy"])
+    except (ValueError, KeyError, TypeError):
+        raise damaged(reader.key(snapshot), "is not a snapshot") from None
+
+
+def load(reader: Reader, snapshot: str) -> Snapshot:
+    if not snapshot:
+        return Snapshot()
+    if (cached := _newest.get(reader.uids[0])) and cached.id == snapshot:
+        return cached
+    manifest = read_manifest(reader, snapshot)
+    return Snapshot(snapshot, manifest, read_tree(reader, manifest.root))
+
+
+def remember(uid: str, snapshot: Snapshot) -> Snapshot:
+    _newest.put(uid, snapshot, snapshot.tree.count + 100)
+    return snapshot
+
+
+def save(writer: Writer, tree: Node, manifest: Manifest, label: str = "") -> Snapshot:
+    manifest = manifest._replace(root=tree.ref)
+    return Snapshot(writer.finish(_json(manifest._asdict()), label), manifest, tree)

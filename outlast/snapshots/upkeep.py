@@ -1,0 +1,104 @@
+"""What a set of snapshots needs in the store: for pruning, exporting, verifying and comparing them."""
+
+from collections.abc import Callable, Iterable
+from typing import Literal, TypeVar
+
+from outlast.core.state import RunRecord
+from outlast.errors import DamagedError
+from outlast.snapshots.packs import Reader, Ref, prefix_of, version_of
+from outlast.snapshots.tree import differing, load, read_manifest, read_node
+from outlast.store.base import Store
+from outlast.store.envelope import damaged
+
+T = TypeVar("T")
+_PACKS_AT_ONCE = 16
+
+
+class _Reach:
+    """Everything that some snapshots refer to. A node that they share is read once."""
+
+    def __init__(self, store: Store, record: RunRecord, snapshots: Iterable[str]) -> None:
+        self.reader = Reader(store, record)
+        self.packs = {each for each in snapshots if each}
+        self.chunks: set[Ref] = set()
+        self.damage: dict[str, DamagedError] = {}
+        self._nodes: set[Ref] = set()
+        firsts = set()
+        for snapshot in sorted(self.packs, key=version_of):
+            if manifest := self.attempt(snapshot, read_manifest, self.reader, snapshot):
+                self._walk(manifest.root, with_contents=True)
+                firsts.add(manifest.first)
+        for first in firsts:
+            self._walk(first, with_contents=False)
+        self.packs |= {ref.pack for ref in self._nodes | self.chunks}
+
+    def attempt(self, pack: str, read: Callable[..., T], *args: object) -> T | None:
+        try:
+            return None if pack in self.damage else read(*args)
+        except DamagedError as error:
+            self.damage[pack] = error
+            return None
+
+    def _walk(self, ref: Ref | None, with_contents: bool) -> None:
+        if ref is None or ref in self._nodes:
+            return
+        self._nodes.add(ref)
+        entries, children = self.attempt(ref.pack, read_node, self.reader, ref) or ({}, {})
+        if with_contents:
+            self.chunks.update(chunk for entry in entries.values() for chunk in entry.chunks)
+        for child in children.values():
+            self._walk(child, with_contents)
+
+    def whole(self) -> set[str]:
+        """The packs, unless damage hides some of them."""
+        for error in self.damage.values():
+            raise error
+        return self.packs
+
+
+def needed_keys(store: Store, record: RunRecord, snapshots: Iterable[str]) -> list[str]:
+    """The keys, the run's own and its ancestors', without which one of these snapshots could not be put back."""
+    reach = _Reach(store, record, snapshots)
+    keys = {key.rpartition("/")[2]: key for uid in reach.reader.uids[::-1] for key in store.keys(prefix_of(uid))}
+    for pack in reach.whole() - keys.keys():
+        raise damaged(reach.reader.key(pack), "is missing")
+    return sorted(keys[pack] for pack in reach.packs)
+
+
+def verify(store: Store, record: RunRecord, snapshots: Iterable[str]) -> dict[str, str]:
+    """Read all that these snapshots need. Returns the keys that are damaged or missing, each with the error."""
+    reach = _Reach(store, record, snapshots)
+    for chunk in sorted(reach.chunks, key=lambda chunk: chunk.pack):
+        reach.attempt(chunk.pack, reach.reader.read, chunk)
+    return {reach.reader.key(pack): str(error) for pack, error in sorted(reach.damage.items())}
+
+
+def collect(store: Store, record: RunRecord, keep_ids: Iterable[str], floor_version: int) -> int:
+    """Delete the run's packs from before `floor_version` that no kept snapshot needs. Returns the bytes freed.
+
+    `keep_ids` must hold the snapshot of every version from the floor to the newest that the caller has seen. A live
+    run may be taking a snapshot, begun at an older version. It can store that one only if it has stored no other
+    since, so the packs are no older than the newest kept snapshot, and everything from that version on is spared too.
+    """
+    prefix, kept = prefix_of(record.uid), set(keep_ids)
+    own = {key.removeprefix(prefix) for key in store.keys(prefix)}
+    floor_version = min(floor_version, max(map(version_of, own & kept), default=0))
+    if not (old := {pack for pack in own if version_of(pack) < floor_version}):
+        return 0
+    keys, freed_bytes = sorted(prefix + pack for pack in old - _Reach(store, record, kept).whole()), 0
+    for start in range(0, len(keys), _PACKS_AT_ONCE):
+        batch = keys[start : start + _PACKS_AT_ONCE]
+        freed_bytes += sum(len(value or b"") for value in store.get(batch))
+        store.delete(batch)
+    return freed_bytes
+
+
+def changes(store: Store, record: RunRecord, old: str, new: str) -> dict[str, Literal["added", "changed", "removed"]]:
+    """The files and links that differ between two snapshots, by path."""
+    reader = Reader(store, record)
+    found: dict[str, Literal["added", "changed", "removed"]] = {}
+    for path, *entries in sorted(differing(load(reader, old).tree, load(reader, new).tree)):
+        was_there, is_there = (entry is not None and entry.kind != "dir" for entry in entries)
+        if was_there or is_there:
+            found[path] = "changed" if was_there and is_there else "added" if is_there else "removed"
+    return found

@@ -1,10 +1,9 @@
-"""What stays of pruned versions: their headers and events, and so every receipt and outcome, packed in ranges."""
+"""Pruned versions, packed in ranges. They hold the log, with every receipt and outcome, and the start of the state."""
 
 from collections.abc import Iterator, Sequence
 
 from outlast.store.base import Store
-from outlast.store.checkpoint import LINK_CHARS, Checkpoint, Header
-from outlast.store.envelope import seal, unseal
+from outlast.store.envelope import BrokenError, seal, unseal
 from outlast.store.layout import Layout
 
 _LEVEL = 12
@@ -18,22 +17,21 @@ class Archive:
         self._ranges = [(int(key[-19:-10]), int(key[-9:]), key) for key in store.keys(self._prefix)]
         self.last = max((last for _, last, _ in self._ranges), default=0)
 
-    def between(self, after: int, last: int) -> Iterator[Checkpoint]:
-        """A version that was damaged before it was pruned is left out."""
+    def between(self, after: int, last: int) -> Iterator[tuple[int, bytes]]:
+        """Each version with its plain bytes, which are empty if it is damaged or missing."""
+        last = min(last, self.last)
         for range_first, range_last, key in self._ranges:
-            if range_first <= last and range_last > after:
-                for line in unseal(key, self._store.get([key])[0]).splitlines():
-                    version, checksum, header_json, events_json = line.split(b"\t")
-                    if after < int(version) <= last:
-                        yield Checkpoint(Header.model_validate_json(header_json), checksum.decode(), events_json)
+            if after < min(last, range_last) and range_first <= last:
+                try:
+                    plains = unseal(key, self._store.get([key])[0]).split(b"\0")
+                except BrokenError:
+                    plains = []
+                for version in range(after + 1, min(last, range_last) + 1):
+                    yield version, plains[version - range_first] if plains and version >= range_first else b""
                 after = range_last
+        yield from ((version, b"") for version in range(after + 1, last + 1))
 
-    def add(self, first: int, last: int, checkpoints: Sequence[Checkpoint]) -> int:
-        """Returns the bytes stored."""
-        lines = [
-            b"%d\t%s\t%s\t%s"
-            % (each.header.version, each.checksum[:LINK_CHARS].encode(), each.header.dump(), each.events_json)
-            for each in checkpoints
-        ]
-        sealed = seal(b"\n".join(lines), _LEVEL)
-        return len(sealed) * self._store.create(f"{self._prefix}{first:09d}-{last:09d}", sealed)
+    def add(self, plains: Sequence[bytes]) -> int:
+        """Pack the versions that follow `last`. Returns the bytes stored."""
+        sealed, first, self.last = seal(b"\0".join(plains), _LEVEL), self.last + 1, self.last + len(plains)
+        return len(sealed) * self._store.create(f"{self._prefix}{first:09d}-{self.last:09d}", sealed)

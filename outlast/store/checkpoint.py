@@ -32,14 +32,14 @@ class Header(Value):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A reader parses only the lines that it needs. One that is pruned has no delta and no size."""
+    """A reader parses only the lines that it needs. One that is pruned has no size of its own."""
 
     header: Header
     checksum: str
     events_json: bytes
-    delta_json: bytes = b""
-    size_bytes: int = 0
-    is_compressed: bool = True
+    delta_json: bytes
+    size_bytes: int
+    is_compressed: bool
 
     def events(self, record: RunRecord) -> list[Event]:
         return numbered(EVENTS.validate_json(self.events_json), record, self.header)

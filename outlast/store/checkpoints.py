@@ -1,5 +1,6 @@
 """A run's checkpoints in the store: one incremental for each version, and now and then a full one beside it."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from outlast.core.delta import Delta, Full, fold
 from outlast.core.events import Event
 from outlast.core.spec import Checkpointing
 from outlast.core.state import State
-from outlast.errors import DeletedRunError, StoreError, UsageError
+from outlast.errors import DeletedRunError, StoreError
 from outlast.store.archive import Archive
 from outlast.store.base import Store
 from outlast.store.checkpoint import EVENTS, LINK_CHARS, Base, Checkpoint, Header, Tip
@@ -24,10 +25,6 @@ _VERSION_COST_BYTES = 1200
 _FULLS_KEPT = 10
 _MAX_BATCH = 512
 _DELTAS = TypeAdapter(list[Delta])
-
-
-class PrunedError(UsageError):
-    """The version is older than those that were kept."""
 
 
 @dataclass
@@ -59,40 +56,45 @@ class Checkpoints:
 
     def between(self, after: int, last: int, broken: list[int] | None = None) -> Iterator[Checkpoint]:
         """Pruned versions too. A damaged one is added to `broken`; without that it raises, unless it was given up."""
-        for start in range(after, last, _MAX_BATCH):
-            end = min(start + _MAX_BATCH, last)
-            found = list(self._fetch(start, end))
+        for version, plain, sealed in self.read(after, last):
+            try:
+                yield self._parse(version, plain, sealed)
+            except BrokenError:
+                if broken is not None:
+                    broken.append(version)
+                elif version not in self.layout.given_up():
+                    raise
+
+    def read(self, after: int, last: int) -> Iterator[tuple[int, bytes, bytes | None]]:
+        """Each version with its plain bytes, empty if it is damaged, and its stored ones if it has a key of its own."""
+        while after < last:
+            versions = range(after + 1, min(after + _MAX_BATCH, last) + 1)
+            keys = list(map(self.layout.incremental, versions))
+            found = self._store.get(keys)
             # Looked at second: below the floor, what was just read may have been a frozen writer's.
             if (floor := self.layout.floor()) == DELETED:
                 raise self._deleted()
-            if floor > start + 1:
-                archive = Archive(self._store, self.layout)
-                yield from archive.between(start, end)
-                found = [each for each in found if each[0] > archive.last]
-            for version, sealed in found:
+            if floor > after + 1 and (archive := Archive(self._store, self.layout)).last > after:
+                yield from ((version, plain, None) for version, plain in archive.between(after, last))
+                after = archive.last
+                continue
+            for version, key, sealed in zip(versions, keys, found, strict=True):
                 try:
-                    yield self._parse(version, sealed)
+                    plain = unseal(key, sealed)
                 except BrokenError:
-                    if broken is not None:
-                        broken.append(version)
-                    elif version not in self.layout.given_up():
-                        raise
+                    plain = b""
+                yield version, plain, sealed
+            after = versions[-1]
 
-    def _fetch(self, after: int, last: int) -> Iterator[tuple[int, bytes | None]]:
-        for start in range(after + 1, last + 1, _MAX_BATCH):
-            versions = range(start, min(start + _MAX_BATCH, last + 1))
-            yield from zip(versions, self._store.get(list(map(self.layout.incremental, versions))), strict=True)
-
-    def _parse(self, version: int, sealed: bytes | None) -> Checkpoint:
-        try:
-            header_json, events_json, delta_json = unseal(self.layout.incremental(version), sealed).split(b"\n")
-            header = Header.model_validate_json(header_json)
-        except BrokenError:
-            raise self._broken(version, "is missing" if sealed is None else "fails its checksum") from None
+    def _parse(self, version: int, plain: bytes, sealed: bytes | None) -> Checkpoint:
+        if not plain:
+            raise self._broken(version, "is missing" if sealed is None else "fails its checksum")
+        header_json, events_json, delta_json = plain.split(b"\n")
+        header = Header.model_validate_json(header_json)
         if header.version != version:
             raise self._broken(version, f"holds checkpoint {header.version}")
-        assert sealed is not None
-        return Checkpoint(header, checksum(sealed), events_json, delta_json, len(sealed), is_compressed(sealed))
+        stored = (len(sealed), is_compressed(sealed)) if sealed else (0, True)
+        return Checkpoint(header, _checksum(plain, sealed), events_json, delta_json, *stored)
 
     def _broken(self, version: int, how: str) -> BrokenError:
         fix = f"`outlast restore {self._run} --to latest` goes on from the newest sound one."
@@ -116,38 +118,18 @@ class Checkpoints:
 
     def load(self, known: Tip | None = None) -> Tip:
         """The newest state, folded onto `known` if there is one."""
-        while True:
-            newest = self.newest_version()
-            if known and newest <= known.state.version:
-                if newest < known.state.version:
-                    raise self._broken(known.state.version, "is missing")
-                return known
-            if known and known.state.version and newest - known.state.version <= FULL_EVERY:
-                with suppress(BrokenError):  # It may have been pruned since, or lie before a full checkpoint.
-                    if (stretch := self._stretch(known, newest)).base is None:
-                        return _folded(known, stretch)
-            with suppress(PrunedError):  # The run has moved on meanwhile.
-                return self.load_at(newest)
+        newest = self.newest_version()
+        if known and newest <= known.state.version:
+            if newest < known.state.version:
+                raise self._broken(known.state.version, "is missing")
+            return known
+        if known and known.state.version and newest - known.state.version <= FULL_EVERY:
+            with suppress(BrokenError):  # A full checkpoint may lie past the damage.
+                if (stretch := self._stretch(known, newest)).base is None:
+                    return _folded(known, stretch)
+        return self.load_at(newest)
 
     def load_at(self, version: int) -> Tip:
-        while True:
-            fulls = self._store.keys(self.layout.fulls)
-            try:
-                return self._follow_bases(version)
-            except BrokenError:
-                if (floor := self.layout.floor()) == DELETED:
-                    raise self._deleted() from None
-                if self._store.keys(self.layout.fulls) != fulls:
-                    continue  # A prune took away what was being read, having first stored another way there.
-                if version < floor:
-                    raise self.pruned(version) from None
-                raise
-
-    def pruned(self, version: int) -> PrunedError:
-        oldest = self.layout.floor()
-        return PrunedError(f"Checkpoint {version} of {self._run} has been pruned. The oldest one left is {oldest}.")
-
-    def _follow_bases(self, version: int) -> Tip:
         stretches: list[_Stretch] = []
         source = self
         try:
@@ -168,7 +150,7 @@ class Checkpoints:
     def _full_up_to(self, version: int) -> Tip:
         for key in self._store.keys(self.layout.fulls):
             if number_in(key) <= version:
-                with suppress(BrokenError):  # The incremental checkpoints may hold all that it does.
+                with suppress(BrokenError):  # The incremental checkpoints hold all that it does.
                     return self.read_full(key)
         return Tip(State())
 
@@ -182,15 +164,11 @@ class Checkpoints:
     def _stretch(self, tip: Tip, last: int) -> _Stretch:
         """The deltas up to `last`, from `tip` or from the last restore, which needs nothing that went before it."""
         stretch, broken = _Stretch(tip.state.version + 1, tip.link), None
-        for version, sealed in self._fetch(tip.state.version, last):
-            try:
-                plain = unseal(self.layout.incrementals, sealed)
-            except BrokenError:
-                plain = b""
+        for version, plain, sealed in self.read(tip.state.version, last):
             # Nearly all begin like this, and parsing each header would double the time.
             if not plain.startswith(f'{{"version":{version},"parent":"{stretch.link}","at_ms"'.encode()):
                 try:
-                    header = self._parse(version, sealed).header
+                    header = self._parse(version, plain, sealed).header
                 except BrokenError as error:
                     broken = broken or error
                     continue
@@ -198,7 +176,7 @@ class Checkpoints:
                     stretch, broken = _Stretch(version, "", header.base), None
                 elif header.parent != stretch.link:
                     broken = broken or self._broken(version, "does not follow the one before")
-            stretch.link = checksum(sealed or b"")[:LINK_CHARS]
+            stretch.link = _checksum(plain, sealed)[:LINK_CHARS]
             stretch.deltas.append(plain[plain.rindex(b"\n") + 1 :])
         if broken:
             raise broken
@@ -214,16 +192,16 @@ class Checkpoints:
         link = checksum(sealed)[:LINK_CHARS]
         if not self._store.create(key, sealed) and self._store.get([key])[0] != sealed:
             return None
-        if (floor := self.layout.floor()) > header.version and not self._was_first(header.version, link, floor):
+        if (floor := self.layout.floor()) > header.version and not self._was_first(header.version, plain, floor):
             return None
-        if header.base or state.version % FULL_EVERY == 0 or not settings.incremental:
+        if state.version % FULL_EVERY == 0 or not settings.incremental:
             tip = Tip(state, link, _size_of(state))
             with suppress(StoreError):  # It only speeds loading.
                 self._keep_full(tip, settings)
             return tip
-        return Tip(state, link, tip.size_bytes + len(delta_json))
+        return Tip(state, link, _size_of(state) if header.base else tip.size_bytes + len(delta_json))
 
-    def _was_first(self, version: int, link: str, floor: int) -> bool:
+    def _was_first(self, version: int, plain: bytes, floor: int) -> bool:
         """Prune and delete free keys, so a writer that was frozen can create a version for the second time."""
         if floor == DELETED:
             if self._store.get([self.layout.incremental(version - 1)]) == [None]:
@@ -233,28 +211,28 @@ class Checkpoints:
         if archive.last < version:
             return True
         self._store.delete([self.layout.incremental(version)])
-        return any(each.checksum == link for each in archive.between(version - 1, version))
+        return list(archive.between(version - 1, version)) == [(version, plain)]
 
     def _keep_full(self, tip: Tip, settings: Checkpointing) -> None:
-        """Once folding costs as much as loading the state whole. Their total size therefore follows the run's length."""
+        """Once folding costs as much as loading the state whole. So their total size follows the run's length."""
         version = tip.state.version
         if not settings.incremental:
-            self.put_full(tip, settings.compression)
+            self._store.create(self.layout.full(version), sealed_full(tip, settings.compression))
         elif version % FULL_EVERY == 0:
             keys = self._store.keys(self.layout.fulls)
             if (version - max(map(number_in, keys), default=0)) * _VERSION_COST_BYTES >= tip.size_bytes:
-                self.put_full(tip, settings.compression)
-                spare = [key for key in keys if key == self.layout.full(number_in(key))]
-                self._store.delete(spare[_FULLS_KEPT - 1 :])
+                self._store.create(self.layout.full(version), sealed_full(tip, settings.compression))
+                self._store.delete(keys[_FULLS_KEPT - 1 :])
 
-    def put_full(self, tip: Tip, level: int, *, is_anchor: bool = False) -> int:
-        """Returns the bytes stored."""
-        state = tip.state
-        full = Full(
-            version=state.version, checksum=tip.link, head=state.head, regions=state.regions, applied=state.applied
-        )
-        sealed = seal(full.dump(), level)
-        return len(sealed) * self._store.create(self.layout.full(state.version, is_anchor=is_anchor), sealed)
+
+def sealed_full(tip: Tip, level: int) -> bytes:
+    state = tip.state
+    full = Full(version=state.version, checksum=tip.link, head=state.head, regions=state.regions, applied=state.applied)
+    return seal(full.dump(), level)
+
+
+def _checksum(plain: bytes, sealed: bytes | None) -> str:
+    return checksum(sealed) if sealed else hashlib.sha256(plain).hexdigest()
 
 
 def _folded(tip: Tip, stretch: _Stretch) -> Tip:

@@ -28,9 +28,8 @@ class Layout:
     def incremental(self, version: int) -> str:
         return f"{self.incrementals}{_LAST_VERSION - version:09d}"
 
-    def full(self, version: int, *, is_anchor: bool = False) -> str:
-        """An anchor is a full checkpoint that cannot be rebuilt, since the versions before it are pruned."""
-        return self.fulls + newest_first(version) + "-anchor" * is_anchor
+    def full(self, version: int) -> str:
+        return self.fulls + newest_first(version)
 
     def floor(self) -> int:
         """The oldest version that may be restored."""
@@ -41,7 +40,7 @@ class Layout:
         self._store.create(self.floors + newest_first(version), b"")
 
     def pin(self, version: int, holder: str) -> bool:
-        """Keep a version from being pruned. False if it is too late.
+        """Keep a version's files from being pruned. False if it is too late.
 
         This writes and then looks at the floor; prune raises the floor and then looks at the pins. One sees the other.
         """

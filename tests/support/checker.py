@@ -17,7 +17,7 @@ def check_run(stored, *, ended=True, messages=()):
     """`ended` is whether the run should be at rest with no open turn. `messages` are ids that it acknowledged."""
     checkpoints = list(stored.checkpoints.between(0, stored.checkpoints.newest_version()))
     state = stored.checkpoints.load_at(checkpoints[-1].header.version).state
-    if all(each.delta_json and not each.header.base for each in checkpoints):
+    if not any(each.header.base for each in checkpoints):
         deltas = (Delta.model_validate_json(each.delta_json) for each in checkpoints)
         assert state == fold(State(), deltas), "a full checkpoint disagrees with the deltas"
     assert checkpoints[-1].header.summary == summarise(state), "the summary disagrees with the state"

@@ -19,6 +19,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from outlast.core.text import one_line
 from outlast.errors import OutlastError, UsageError
 from outlast.home import home
+from outlast.payloads import data_converter
 from outlast.server.process import Server, ensure_server
 
 _CONNECT_TIMEOUT_S = 10
@@ -69,14 +70,14 @@ def _runtime() -> runtime.Runtime:
 
 
 async def connect(address: str | None = None) -> Connection:
-    config, server = cluster_config(address), None
+    config, server, converter = cluster_config(address), None, data_converter()
     if config is None:
         server = await asyncio.to_thread(ensure_server, home())
         config = {"target_host": server.address}
     address = config["target_host"]
     try:
         async with asyncio.timeout(_CONNECT_TIMEOUT_S):
-            temporal = await Temporal.connect(**config, runtime=_runtime())
+            temporal = await Temporal.connect(**config, data_converter=converter, runtime=_runtime())
     except (RuntimeError, ValueError, TimeoutError) as error:
         cause = "the connection was refused" if "refused" in str(error).lower() else one_line(str(error), 200)
         raise OutlastError(

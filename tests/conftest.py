@@ -8,6 +8,7 @@ from outlast import Agent, Client, Worker
 from outlast.models import ScriptedModel
 from outlast.server.install import find_temporal
 from outlast.server.process import ensure_server, stop_server
+from tests.support.stores import S3, Postgres
 from tests.support.world import World
 
 _SETTINGS = ("OUTLAST_", "TEMPORAL_", "OTEL_", "OPENAI_", "ANTHROPIC_", "OLLAMA_")
@@ -26,14 +27,37 @@ def temporal(tmp_path_factory, temporal_bin):
     stop_server(home)
 
 
+@pytest.fixture(scope="session")
+def postgres():
+    """A real server. `postgres.new_store()` is the address of an empty store on it."""
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with pytest.MonkeyPatch.context() as patch, S3() as server:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        yield server
+
+
 @pytest.fixture
-def bare(tmp_path, monkeypatch, temporal_bin):
+def store_kind():
+    """`sqlite`, `postgres` or `s3`, for `bare` and `world`. A module may override it; TEST_STORE does for all."""
+    return os.environ.get("TEST_STORE", "sqlite")
+
+
+@pytest.fixture
+def bare(tmp_path, monkeypatch, temporal_bin, store_kind, request):
     """A new user's machine: an empty home, no settings, and a local server of its own if a test starts one."""
     for name in [name for name in os.environ if name.startswith(_SETTINGS)]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("OUTLAST_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("OUTLAST_TEMPORAL_BIN", temporal_bin)
     monkeypatch.setenv("TEMPORAL_CONFIG_FILE", str(tmp_path / "no-temporal.toml"))
+    if store_kind != "sqlite":
+        monkeypatch.setenv("OUTLAST_STORE", request.getfixturevalue(store_kind).new_store())
     with World(tmp_path, f"a{secrets.token_hex(4)}") as world:
         yield world
     stop_server(tmp_path / "home")

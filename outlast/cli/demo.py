@@ -57,7 +57,7 @@ async def demo(args: Namespace) -> int:
         last_words = f"To clear up: OUTLAST_HOME={scratch.name}/home outlast server stop; rm -r {scratch.name}"
         with stop_signals(stop, last_words), scratch, ExitStack() as cleanup:
             folder = Path(scratch.name).resolve()
-            os.environ.update(OUTLAST_HOME=str(folder / "home"), OUTLAST_STORE="")
+            os.environ.update(OUTLAST_HOME=str(folder / "home"), OUTLAST_STORE="", OUTLAST_STORE_KEYS="")
             os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
             (folder / "home" / "server").mkdir(parents=True)
             cleanup.callback(stop_server, folder / "home")

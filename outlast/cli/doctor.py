@@ -4,9 +4,12 @@ import os
 import secrets
 import shlex
 import shutil
+import time
 from argparse import Namespace
 from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
+from typing import Protocol, runtime_checkable
 
 from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.operatorservice.v1 import ListSearchAttributesRequest
@@ -23,12 +26,14 @@ from outlast.client.backend import RPC_TIMEOUT, Backend
 from outlast.client.listing import open_in_store
 from outlast.connection import Connection, cluster_config, connect
 from outlast.core.base import MIB
-from outlast.errors import OutlastError, StoreError
+from outlast.errors import OutlastError, StoreError, UsageError
 from outlast.home import home
+from outlast.keyring import PAYLOAD_KEYS, STORE_KEYS, Keyring
 from outlast.names import SEARCH_ATTRIBUTES
 from outlast.server.install import find_temporal
 from outlast.server.process import server_status
 from outlast.store.base import Store, off_loop, open_store
+from outlast.store.encrypted import EncryptedStore, keys_used
 from outlast.store.runs import StoredRun
 from outlast.store.sqlite import SqliteStore
 
@@ -68,6 +73,9 @@ async def _examine(agent_files: Sequence[str]) -> AsyncIterator[Finding]:
         yield await off_loop(_probe, store)
     except OutlastError as error:
         yield Finding("store", False, str(error))
+    with suppress(StoreError):
+        for finding in await off_loop(_encryption, store):
+            yield finding
     for finding in _agents(agent_files):
         yield finding
     try:
@@ -99,18 +107,43 @@ async def _examine(agent_files: Sequence[str]) -> AsyncIterator[Finding]:
 
 def _probe(store: Store) -> Finding:
     key, value = f"doctor/{secrets.token_hex(8)}", secrets.token_bytes(64)
+    began_s = time.monotonic()
     store.create(key, value)
-    found = store.get([key])
+    write_ms = (time.monotonic() - began_s) * 1000
+    found = store.create(key, b"again"), store.get([key]), store.keys(key)
     store.delete([key])
-    if found != [value] or store.get([key]) != [None]:
-        raise StoreError("The store did not give back what was written to it, or did not delete it. Replace it.")
-    folders, name = [home()], "The store"
-    if isinstance(store, SqliteStore):
-        folders, name = [*folders, store._path.parent], str(store._path)
+    if found != (False, [value], [key]) or store.get([key]) != [None]:
+        raise StoreError(f"{store.name} did not keep, list or delete what was written to it. Use another store.")
+    adapter = store.inner if isinstance(store, EncryptedStore) else store
+    folders = [home(), adapter._path.parent] if isinstance(adapter, SqliteStore) else [home()]
     free_bytes, folder = min((shutil.disk_usage(each).free, each) for each in folders)
     if free_bytes < _MIN_FREE_BYTES:
         return Finding("store", False, f"The disk of {folder} has {free_bytes // MIB} MiB free. Free some space.")
-    return Finding("store", True, f"{name} writes, reads and deletes, with {free_bytes / MIB / 1024:,.1f} GiB free.")
+    if isinstance(adapter, SqliteStore):
+        gib = free_bytes / MIB / 1024
+        return Finding("store", True, f"{store.name} writes, reads and deletes, with {gib:,.1f} GiB free.")
+    if isinstance(adapter, Doubting) and (doubt := adapter.doubt()):
+        return Finding("store", False, doubt)
+    return Finding("store", True, f"{store.name} writes, reads and deletes. A write took {write_ms:,.0f} ms.")
+
+
+@runtime_checkable
+class Doubting(Protocol):
+    def doubt(self) -> str | None:
+        """A setting of the server that could lose an acknowledged write."""
+
+
+def _encryption(store: Store | None) -> list[Finding]:
+    findings = []
+    for variable, what in ((STORE_KEYS, "Stored values"), (PAYLOAD_KEYS, "Temporal's payloads")):
+        with suppress(UsageError):  # Opening the store or the connection reports it.
+            if keyring := Keyring.named_by(variable):
+                how = f"with the key {keyring.ids[0]}" if keyring.encrypts else "in the clear"
+                findings.append(Finding("keys", True, f"{what} are written {how}. Read: {', '.join(keyring.ids)}."))
+    if isinstance(store, EncryptedStore) and (gone := sorted(set(keys_used(store)) - set(store.keyring.ids))):
+        detail = f"The store has been written with keys that {STORE_KEYS} lacks: {', '.join(gone)}."
+        findings.append(Finding("keys", True, detail, "If a run from that time is still wanted, add them."))
+    return findings
 
 
 def _agents(files: Sequence[str]) -> Iterator[Finding]:

@@ -2,14 +2,17 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 from urllib.parse import unquote
 
 from outlast.errors import UsageError
 from outlast.home import home
+from outlast.keyring import STORE_KEYS, Keyring
+from outlast.store.encrypted import with_keys
 from outlast.store.sqlite import SqliteStore
 
 T = TypeVar("T")
@@ -17,15 +20,24 @@ _threads = ThreadPoolExecutor(16, thread_name_prefix="outlast-store")
 
 
 class Store(Protocol):
-    """Blocking, and safe to use from any thread. Every method may raise `StoreError`."""
+    """Blocking, and safe to use from any thread. Every method may raise `StoreError`, and none waits for ever.
+
+    Keys are paths of printable text, and none is a folder of another. Once a write returns, every reader sees it.
+    """
+
+    name: str
+    """Its address without secrets, for messages."""
 
     def create(self, key: str, value: bytes) -> bool:
-        """Store the value durably unless the key exists, and say whether it was stored. There is no other write."""
+        """Store the value durably unless the key exists, and say whether it was stored. There is no other write.
+
+        After a broken connection, False may be the answer to a second try of this very call. Read the value to tell.
+        """
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]: ...
 
     def keys(self, prefix: str, limit: int | None = None) -> list[str]:
-        """In ascending order."""
+        """In ascending order of their bytes."""
 
     def delete(self, keys: Sequence[str]) -> None: ...
 
@@ -36,14 +48,43 @@ class Store(Protocol):
 
 
 def open_store(url: str | None = None) -> Store:
-    url = (url or os.environ.get("OUTLAST_STORE", "")).strip()
+    keyring = Keyring.named_by(STORE_KEYS)
+    store = _adapter((url or os.environ.get("OUTLAST_STORE", "")).strip().lstrip("\ufeff"))
+    try:
+        return with_keys(store, keyring)
+    except BaseException:
+        store.close()
+        raise
+
+
+def _adapter(url: str) -> Store:
     if not url:
         return SqliteStore(home() / "store.db")
-    scheme, _, path = url.partition(":///")
-    if scheme.lower() != "sqlite" or not path or path == ":memory:":
-        # The address is not quoted, since it may hold a password.
-        raise UsageError("OUTLAST_STORE must name a SQLite file, as in sqlite:////var/lib/outlast/store.db.")
-    return SqliteStore(Path(unquote(path)).expanduser().absolute())
+    scheme, _, rest = url.partition("://")
+    scheme = scheme.lower().partition("+")[0]  # SQLAlchemy's addresses name a driver there.
+    if scheme == "sqlite" and rest.startswith("/") and rest not in ("/", "/:memory:"):
+        return SqliteStore(Path(unquote(rest[1:])).expanduser().absolute())
+    if scheme in ("postgresql", "postgres"):
+        with _needing("postgres"):
+            from outlast.store.postgres import PostgresStore
+        return PostgresStore(url)
+    if scheme == "s3":
+        with _needing("s3"):
+            from outlast.store.s3 import S3Store
+        return S3Store(url)
+    # The address is not quoted, since it may hold a password.
+    raise UsageError(
+        "OUTLAST_STORE must name a SQLite file (sqlite:////var/lib/outlast/store.db), a PostgreSQL database "
+        "(postgresql://USER@HOST/DATABASE) or a bucket (s3://BUCKET/PREFIX)."
+    )
+
+
+@contextmanager
+def _needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError:
+        raise UsageError(f"This store needs a package that is missing: pip install 'outlast[{extra}]'") from None
 
 
 async def off_loop(function: Callable[..., T], *args: Any) -> T:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from outlast.errors import DamagedError, StoreError
+from outlast.errors import DamagedError, StoreError, UsageError
 
 SCHEMA_VERSION = 1
 _BUSY_TIMEOUT_S = 10
@@ -31,7 +31,7 @@ _FIXES = {
 
 class SqliteStore:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self.name = path, str(path)
         # Threads queue on these locks, which is far quicker than SQLite's sleep and retry.
         self._write_lock, self._read_lock = threading.Lock(), threading.Lock()
         with self._explained():
@@ -57,6 +57,15 @@ class SqliteStore:
                         "CREATE TABLE IF NOT EXISTS objects (key TEXT PRIMARY KEY, value BLOB NOT NULL);"
                         f"PRAGMA user_version = {SCHEMA_VERSION};"
                     )
+                try:
+                    db.execute("EXPLAIN INSERT INTO objects VALUES ('', '') ON CONFLICT (key) DO NOTHING").fetchall()
+                except sqlite3.OperationalError as error:
+                    if error.sqlite_errorname != "SQLITE_ERROR":
+                        raise
+                    raise UsageError(
+                        f"The store {self._path} lacks create-if-absent: it has no `objects` with a unique `key`. "
+                        "Point OUTLAST_STORE at another file."
+                    ) from None
 
     def _connect(self) -> sqlite3.Connection:
         db = sqlite3.connect(self._path, timeout=_BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False)

@@ -205,7 +205,7 @@ async def test_with_no_restart_another_worker_takes_over_after_the_heartbeat_tim
 
 
 def shared_store(world):
-    return {"OUTLAST_STORE": f"sqlite:///{world.home / 'store.db'}"}
+    return {"OUTLAST_STORE": os.environ.get("OUTLAST_STORE", f"sqlite:///{world.home / 'store.db'}")}
 
 
 async def freeze_during_a_write(world, client, tool, **arguments):

@@ -101,6 +101,8 @@ class World:
         while True:
             process.send_signal(signal.SIGSTOP)
             await until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
+            if not os.environ.get("OUTLAST_STORE", "sqlite").startswith("sqlite"):
+                return
             with (
                 suppress(sqlite3.OperationalError),
                 closing(sqlite3.connect(self.home / "store.db", timeout=0.2)) as db,

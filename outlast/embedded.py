@@ -36,6 +36,9 @@ class _LocalClient(Client):
             raise UsageError(f"`local()` was not given an agent named {agent}. Pass it there too.")
         return self.queues[agent]
 
+    def _own_queues(self) -> dict[str, str]:
+        return self.queues
+
     async def _deliver(self, stored: StoredRun, command: Command, *, may_be_repeat: bool) -> Turn:
         record, self.last_run = stored.record, stored
         if record.task_queue.startswith(LOCAL_QUEUE_PREFIX):  # The program may have moved since it began the run.

@@ -136,6 +136,14 @@ def _commands() -> dict[str, dict[str, _Command]]:
     each.add("agent", _AGENT).model().json()
     each = command("Set up", "server", "setup", "Start, stop or look at the local Temporal server.")
     each.add("action", "what to do", "start|stop|status", choices=("start", "stop", "status"), type=str.lower).json()
+    each = command("Set up", "serve", "web", "Serve the HTTP API and the console, and any agents given.")
+    each.add("agent", _AGENT, nargs="*").add("--port", "(default: 7878)", "N", type=_whole(0), default=7878)
+    each.add("--host", "the address to listen on (default: 127.0.0.1)", "ADDRESS", default="127.0.0.1")
+    each.add("--allow-host", "also answer to this host name; repeatable", "NAME", action="append", default=[])
+    each.add("--allow-origin", "let this site's pages call the API; repeatable", "URL", action="append", default=[])
+    each.add("--workspace-root", "let callers choose a workspace inside this folder", "DIR")
+    each.add("--temporal-ui", "the address of a cluster's Web UI, for links", "URL")
+    each.add("--task-queue", "serve the agents on this task queue, not one named after each", "QUEUE").grace()
 
     command("", "_serve", "background", "What --detach starts.").add("run", "the runs' ids", nargs="+").grace()
     return groups

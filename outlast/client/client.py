@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 from outlast.client.backend import Backend
 from outlast.client.listing import list_runs
 from outlast.client.run import Run, Turn, make_command
-from outlast.client.sending import deliver, earlier_sending, with_blobs_stored
+from outlast.client.sending import ConflictError, deliver, earlier_sending, with_blobs_stored
 from outlast.client.status import Status
 from outlast.core.base import ID_PATTERN, MIB
 from outlast.core.commands import Command
@@ -97,7 +97,7 @@ class Client:
         given = {"agent": name, "context": context, "workspace": workspace, "labels": labels, "task_queue": task_queue}
         for field in (field for field, value in given.items() if value is not None):
             if getattr(stored.record, field) != getattr(wanted, field):
-                raise UsageError(
+                raise ConflictError(
                     f"Run {wanted.run} exists with another {field}, which cannot change. Use a new run id."
                 )
         turn = await self._deliver(stored, command, may_be_repeat=command_id is not None)
@@ -107,6 +107,10 @@ class Client:
 
     def _queue_for(self, agent: str) -> str:
         return queue_of(agent)
+
+    def _own_queues(self) -> dict[str, str]:
+        """By agent, the task queues that only this client sends to."""
+        return {}
 
     async def _deliver(self, stored: StoredRun, command: Command, *, may_be_repeat: bool) -> Turn:
         command = command.model_copy(update={"traceparent": current_traceparent()})
@@ -127,11 +131,13 @@ class Client:
         agent: str | None = None,
         labels: Mapping[str, str] | None = None,
         parent: str | None = None,
+        pending: bool = False,
         limit: int | None = None,
         after: str | None = None,
     ) -> list[Status]:
         """Open runs in triage order; with `all`, or if `states` asks for them, ended ones too. Long text is clipped.
 
+        `pending` keeps the runs that wait for a person. What a child waits for shows in its top run alone.
         For the next page, give the last run's `place` as `after`. A run that changes meanwhile moves in the order.
         """
         if unknown := set(states) - set(get_args(RunState)):
@@ -145,7 +151,9 @@ class Client:
             is_child = parent is None or (record.parent is not None and record.parent.run == parent)
             return is_child and agent in (None, record.agent) and (labels or {}).items() <= record.labels.items()
 
-        return await list_runs(self._backend, wanted, all=all, states=states, limit=limit, after=after or "")
+        return await list_runs(
+            self._backend, wanted, all=all, states=states, pending=pending, limit=limit, after=after or ""
+        )
 
 
 def _from_chat(history: Sequence[Mapping[str, Any]]) -> tuple[Message, ...]:

@@ -23,9 +23,18 @@ _DESCRIBES_AT_ONCE = 32
 
 
 async def list_runs(
-    backend: Backend, wanted: Wanted, *, all: bool, states: Collection[str], limit: int | None, after: str
+    backend: Backend,
+    wanted: Wanted,
+    *,
+    all: bool,
+    states: Collection[str],
+    pending: bool,
+    limit: int | None,
+    after: str,
 ) -> list[Status]:
     def may_match(status: Status) -> bool:
+        if pending and (status.parent or not status.pending):
+            return False
         # Only Temporal knows that a run is parked, which shows as an error.
         return not states or status.state in states or ("error" in states and not status.is_terminal)
 

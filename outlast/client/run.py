@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from outlast.client.backend import Backend
 from outlast.client.follow import Until, follow
 from outlast.client.operations import Pollers
-from outlast.client.sending import deliver, earlier_sending
+from outlast.client.sending import ConflictError, deliver, earlier_sending
 from outlast.client.status import Status, stored_status, with_present
 from outlast.connection import whoami
 from outlast.core.base import MAX_MESSAGE_BYTES, MIB
@@ -123,13 +123,18 @@ class Run:
         outcome: Literal["done", "failed", "retry"],
         *,
         result: str = "",
+        step: str | None = None,
         why: str = "",
         by: str | None = None,
         command_id: str | None = None,
     ) -> None:
-        """Settle an uncertain call: it took effect, it did not, or it is to be dispatched again."""
-        pending = (await off_loop(glance, await self._stored())).summary.pending
-        step = next((each.step for each in pending if each.call == call.strip().lower() and each.step), "unknown")
+        """Settle an uncertain call: it took effect, it did not, or it is to be dispatched again.
+
+        With the `step` that `pending` gave, this is refused if the call has been dispatched again since.
+        """
+        if step is None:
+            pending = (await off_loop(glance, await self._stored())).summary.pending
+            step = next((each.step for each in pending if each.call == call.strip().lower() and each.step), "unknown")
         await self._command("resolve", command_id, by, call=call, outcome=outcome, step=step, text=result, why=why)
 
     async def extend(
@@ -160,7 +165,7 @@ class Run:
                 await self._backend.signal(stored.record, WAKE_SIGNAL)
                 problem += "; an earlier command is still to be applied"
             command_line = f"outlast status {'-- ' * self.id.startswith('-')}{self.id}"
-            raise UsageError(f"Cannot {type} {self.id}: {problem}. See `{command_line}`.")
+            raise ConflictError(f"Cannot {type} {self.id}: {problem}. See `{command_line}`.")
         await deliver(self._backend, stored, command, is_durable=is_durable)
 
 

@@ -10,7 +10,11 @@ from outlast.store.base import off_loop
 from outlast.store.runs import Sent, StoredRun
 
 
-class MessageConflictError(UsageError):
+class ConflictError(UsageError):
+    """The request is well formed, and does not fit the run as it stands."""
+
+
+class MessageConflictError(ConflictError):
     """A command id was used again for different content."""
 
 

@@ -49,10 +49,10 @@ class Command(Value):
     outcome: Literal["done", "failed", "retry"] | None = None
     step: CleanStr = ""
     """For `resolve`, the dispatch that is meant, so that a repeated `retry` cannot settle a later one."""
-    steps: int | None = Field(default=None, gt=0)
-    tokens: int | None = Field(default=None, gt=0)
-    cost_usd: float | None = Field(default=None, gt=0, allow_inf_nan=False)
-    duration: Seconds | None = None
+    steps: int | None = Field(default=None, gt=0, lt=2**53)
+    tokens: int | None = Field(default=None, gt=0, lt=2**53)
+    cost_usd: float | None = Field(default=None, gt=0, le=10**12, allow_inf_nan=False)
+    duration: Seconds | None = Field(default=None, le=10**12)
     always: bool = False
     """For `approve`: also every later call of the tool in this run."""
     history: tuple[Message, ...] = ()

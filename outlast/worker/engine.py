@@ -23,6 +23,8 @@ from outlast.errors import OutlastError
 from outlast.home import home
 from outlast.names import SEARCH_ATTRIBUTES, WAKE_SIGNAL
 from outlast.server.process import ensure_server, was_killed
+from outlast.store.base import off_loop
+from outlast.store.served import announce
 from outlast.worker.boot import find_leftovers, recover
 from outlast.workflows.run import RunWorkflow
 
@@ -71,6 +73,8 @@ class Engine:
         for queue in queues:
             host.incarnation.serve(queue)
             self._workers[queue] = self._temporal_worker(queue)
+            with suppress(OutlastError):  # The runs themselves say what is wrong with the store.
+                await off_loop(announce, host.store, queue, [name for its, name in host.agents if its == queue])
         leftovers = await find_leftovers(host, queues)
         self._chore(recover(host, self._connection.temporal, leftovers))
         for queue in queues:

@@ -1,0 +1,12 @@
+"""The HTTP API and the console: a thin layer over the Python client. It needs the `web` extra."""
+
+from importlib.util import find_spec
+
+from outlast.errors import UsageError
+
+if not all(map(find_spec, ("fastapi", "sse_starlette", "uvicorn"))):
+    raise UsageError("The HTTP API needs the `web` extra. Install it with `pip install 'outlast[web]'`.")
+
+from outlast.web.app import create_app
+
+__all__ = ["create_app"]

@@ -1,0 +1,158 @@
+"""What the routes take and give. Their docstrings are the text of the OpenAPI description."""
+
+import base64
+import re
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+
+from outlast.client import Status
+from outlast.core.base import ID_PATTERN
+from outlast.core.content import File, Image
+from outlast.core.settings import AnyCase
+from outlast.errors import UsageError
+
+T = TypeVar("T")
+ID = f"^{ID_PATTERN}$"
+MAX_NUMBER = 2**53 - 1
+Code = Literal[
+    "invalid",
+    "unauthorized",
+    "forbidden",
+    "read_only",
+    "not_found",
+    "wrong_method",
+    "conflict",
+    "not_served",
+    "too_large",
+    "damaged",
+    "internal",
+    "unavailable",
+]
+Short = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1000)]
+AgentName = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[A-Za-z0-9._-]{1,64}$")]
+RunId = Annotated[str, StringConstraints(strip_whitespace=True, pattern=ID)]
+Count = Annotated[int, Field(gt=0, le=MAX_NUMBER)]
+_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+
+
+class _Shape(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
+
+
+class Attachment(_Shape):
+    name: Short = "attachment"
+    media_type: Short = "application/octet-stream"
+    data: str = Field(json_schema_extra={"contentEncoding": "base64"})
+
+    def part(self) -> Image | File:
+        text = re.sub(r"[\s=]", "", self.data)
+        try:
+            data = base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
+        except ValueError:
+            raise UsageError("An attachment's `data` must be base64.") from None
+        if (media_type := self.media_type.lower()) in _IMAGES:
+            return Image(media_type=media_type, data=data)
+        return File(name=self.name, media_type=media_type, data=data)
+
+
+class _Signed(_Shape):
+    by: Short = "the HTTP API"
+    """Who asks, for the log."""
+
+
+class Reasoned(_Signed):
+    why: str = ""
+    """The reason, for the log. The model is told why a call was denied."""
+
+
+class _Message(_Shape):
+    message: str = ""
+    attachments: list[Attachment] = Field(default=[], max_length=1000)
+
+
+class Start(_Message, _Signed):
+    agent: AgentName
+    run: RunId | None = None
+    """The run's id. If the run exists, the message continues it."""
+    history: list[dict[str, Any]] = []
+    """Earlier messages in Chat Completions form, to go before the first message of a new run."""
+    context: dict[str, Any] | None = None
+    """For tools, and hidden from the model."""
+    labels: dict[str, str] | None = None
+    workspace: Short | None = None
+    """A folder inside the server's workspace root. It is refused if the server has none."""
+
+
+class Send(_Message, Reasoned):
+    pass
+
+
+class Deny(Reasoned):
+    call: Short
+    """As `pending` names it."""
+
+
+class Approve(Deny):
+    always: bool = False
+    """Also allow this tool's later calls in this run."""
+
+
+class Resolve(Deny):
+    outcome: Annotated[Literal["done", "failed", "retry"], AnyCase]
+    result: str = ""
+    """What the model is told that the call returned."""
+    step: Short | None = None
+    """From `pending`. The command is refused if the call has been dispatched again since."""
+
+
+class Extend(Reasoned):
+    """With no amount, the limit that was reached gets as much again."""
+
+    steps: Count | None = None
+    tokens: Count | None = None
+    cost_usd: float | None = Field(default=None, gt=0)
+    duration: Annotated[float, Field(gt=0)] | Short | None = None
+    """Seconds, or text such as `30m`."""
+
+
+class Health(_Shape):
+    word: str
+    """As `outlast ps` shows it, such as `working`, `needs approval`, `stuck` or `no worker`."""
+    reason: str
+    is_wrong: bool
+    doing: str
+
+
+class RunStatus(Status):
+    """As `outlast status --json` prints it."""
+
+    health: Health
+
+
+class Page(BaseModel, Generic[T]):
+    items: list[T]
+    next: str | int | None = Field(description="Where the following page starts, or null on the last.")
+
+
+class Served(_Shape):
+    name: str
+    task_queue: str
+
+
+class Me(_Shape):
+    read_only: bool
+    version: str
+    temporal_ui: str | None
+    """The address of Temporal's Web UI, if it is known."""
+    namespace: str
+
+
+class Problem(_Shape):
+    code: Code
+    message: str
+    """For people: the cause, and what to do."""
+
+
+class Failure(_Shape):
+    error: Problem

@@ -1,0 +1,97 @@
+"""What the routes of one app share: the client, and what the operator allows."""
+
+import asyncio
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import Depends, Request
+from fastapi import Path as InPath
+
+from outlast.client import Client, Run
+from outlast.client.backend import Backend
+from outlast.client.operations import Pollers
+from outlast.core.text import one_line
+from outlast.names import queue_of
+from outlast.store.base import off_loop, open_store
+from outlast.store.served import announced
+from outlast.web.problems import RefusalError
+from outlast.web.shapes import ID
+from outlast.web.tokens import Tokens
+
+
+@dataclass
+class Site:
+    tokens: Tokens
+    workspace_root: Path | None
+    temporal_ui: str | None
+    given_client: Client | None
+    closing: asyncio.Event = field(default_factory=asyncio.Event)
+    """Ends the waits and streams, which would keep a server from stopping."""
+    _own_client: Client | None = None
+    _opening: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def client(self) -> Client:
+        """Made at the first request, since an app that is mounted in another is not told when it starts."""
+        if self.given_client:
+            return self.given_client
+        async with self._opening:
+            self._own_client = self._own_client or Client(Backend(await off_loop(open_store)))
+            return self._own_client
+
+    async def close(self) -> None:
+        client, self._own_client = self._own_client, None
+        if client:
+            await client.close()
+
+    async def served(self, only: str | None = None) -> dict[str, str]:
+        """The task queue of each agent that a worker serves now. Of several, the one named after it comes first."""
+        client = await self.client()
+        pollers, known = Pollers(client._backend), await off_loop(announced, client._backend.store)
+        known = [(agent, queue) for agent, queue in known if only in (None, agent)]
+        known.sort(key=lambda each: each[1] == queue_of(each[0]))
+        is_polled = await asyncio.gather(*(pollers.serve(queue) for _, queue in known))
+        polled = {agent: queue for (agent, queue), yes in zip(known, is_polled, strict=True) if yes}
+        return dict(sorted((polled | client._own_queues()).items()))
+
+    async def queue_for(self, agent: str) -> str:
+        if queue := (await self.served(agent)).get(agent):
+            return queue
+        others = ", ".join(list(await self.served())[:20]) or "none"
+        raise RefusalError(
+            "not_served",
+            f"No worker serves an agent named {agent} (served: {others}). Start one with `outlast worker FILE`.",
+        )
+
+    async def workspace(self, given: str | None) -> Path | None:
+        """The folder that a caller asks for, if the operator lets callers ask."""
+        if given is None:
+            return None
+        if (root := self.workspace_root) is None:
+            raise RefusalError(
+                "forbidden", "Callers may not choose a workspace. The operator can allow that with --workspace-root."
+            )
+        if not given.isprintable():
+            raise RefusalError("invalid", "`workspace` may hold only printable characters.")
+        path = Path(await asyncio.to_thread(os.path.realpath, root / given.strip()))
+        if not path.is_relative_to(root):
+            raise RefusalError(
+                "forbidden", f"The workspace {one_line(given, 100)} is outside the root. Name a folder inside it."
+            )
+        return path
+
+
+async def _site(request: Request) -> Site:
+    site: Site = request.app.state.site
+    return site
+
+
+TheSite = Annotated[Site, Depends(_site)]
+
+
+async def _run(site: TheSite, run: Annotated[str, InPath(pattern=ID, description="The run's id.")]) -> Run:
+    return (await site.client()).run(run)
+
+
+TheRun = Annotated[Run, Depends(_run)]

@@ -4,9 +4,10 @@ A snapshot is a Merkle tree of paths (`tree.py`) whose nodes and contents lie in
 what its parent refers to, and to packs that it wrote itself under fresh keys. So `collect` needs no lock.
 """
 
+from outlast.snapshots.copies import catch_up, is_behind
 from outlast.snapshots.restoring import PutBack, put_back
 from outlast.snapshots.taking import Taken, take
 from outlast.snapshots.upkeep import changes, collect, needed_keys, verify
 from outlast.snapshots.workspace import SnapshotError
 
-__all__ = ["PutBack", "SnapshotError", "Taken", "changes", "collect", "needed_keys", "put_back", "take", "verify"]
+__all__ = ["PutBack", "SnapshotError", "Taken", "catch_up", "changes", "collect", "is_behind", "needed_keys", "put_back", "take", "verify"]

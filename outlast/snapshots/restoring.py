@@ -61,16 +61,16 @@ def put_back(
     present = {path: entry for path, entry in {**olds, **seen}.items() if entry}
     # After an earlier try the ignore files may be other ones, so only what that try saw may be removed.
     extra = [path for path in present if path not in wanted and (not tries or path in olds)]
-    changes: dict[str, Entry | None] = dict.fromkeys(_not_ignored(extra, present, wanted, workspace, reader))
+    changes: dict[str, Entry | None] = dict.fromkeys(not_ignored(extra, present, wanted, workspace, reader))
     changes |= {path: entry for path, entry in wanted.items() if not same(entry, present.get(path))}
-    left = hold_back(changes, present, wanted)
+    left = _hold_back(changes, present, wanted)
     if tries:
         seen = {path: seen[path] for path in changes if _is_edit(path, seen.get(path), olds)}
     saved = draft.save(seen, f"{label}{len(tries)}")
 
     rewrite = Rewrite(workspace.root, reader)
     rewrite.apply(changes)
-    now = save(draft.writer, goal.tree, saved.manifest._replace(first=goal.manifest.first))
+    now = save(draft.writer, goal.tree, saved.manifest._replace(first=goal.manifest.first), workspace.copy())
     return PutBack(
         snapshot=remember(record.uid, now).id,
         saved=saved.id,
@@ -110,7 +110,7 @@ def _is_edit(path: str, seen: Entry | None, olds: Mapping[str, Entry]) -> bool:
     return seen is not None and seen.kind != "dir" and fits and (path not in olds or olds[path].kind != "dir")
 
 
-def _not_ignored(
+def not_ignored(
     paths: Iterable[str],
     present: Mapping[str, Entry],
     wanted: Mapping[str, Entry],
@@ -138,7 +138,7 @@ def _not_ignored(
                 yield path
 
 
-def hold_back(
+def _hold_back(
     changes: dict[str, Entry | None], present: Mapping[str, Entry], wanted: Mapping[str, Entry]
 ) -> dict[str, str]:
     """Take out of `changes` whatever is not saved now or was not kept then, and say why."""

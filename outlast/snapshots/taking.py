@@ -38,7 +38,8 @@ def take(
         changes = draft.look(listing, {path: old for path in listing if (old := base.tree.get(path))})
     else:
         changes = draft.look(workspace.listing(), dict(base.tree.items()))
-    if not changes and base.id and base.manifest == draft.manifest:
+    is_from_here = base.id and base.manifest.copies[0].matches(workspace.copy())
+    if not changes and is_from_here and base.manifest.head == workspace.git.head():
         return Taken(remember(record.uid, base).id)
     taken = remember(record.uid, draft.save(changes))
     left_out = {path: entry.text for path, entry in sorted(changes.items()) if entry and entry.kind == "out"}
@@ -66,10 +67,6 @@ class Draft:
         self._stored: dict[str, Ref] | None = None
         self._olds: Mapping[str, Entry] = {}
 
-    @property
-    def manifest(self) -> Manifest:
-        return self._base.manifest._replace(head=self._workspace.git.head(), copy=self._workspace.copy())
-
     def look(self, listing: Listing, olds: Mapping[str, Entry]) -> dict[str, Entry | None]:
         """How the listed paths differ from `olds`. New contents go to the writer."""
         self._olds = olds
@@ -89,5 +86,6 @@ class Draft:
 
     def save(self, changes: Mapping[str, Entry | None], label: str = "") -> Snapshot:
         self.writer.flush(over_bytes=_SHARED_PACK_BYTES)
-        tree, manifest = self._base.tree.changed(changes, self.writer), self.manifest
-        return save(self.writer, tree, manifest if self._base.id else manifest._replace(first=tree.ref), label)
+        tree = self._base.tree.changed(changes, self.writer)
+        manifest = self._base.manifest if self._base.id else Manifest(first=tree.ref)
+        return save(self.writer, tree, manifest._replace(head=self._workspace.git.head()), self._workspace.copy(), label)

@@ -15,6 +15,7 @@ from outlast.store.envelope import damaged
 
 Kind = Literal["file", "dir", "link", "out"]
 _LEAF_ENTRIES = 32
+_OLDER_COPIES = 31
 _CACHED_ENTRIES = 250_000
 
 
@@ -122,14 +123,35 @@ def differing(old: Node, new: Node) -> Iterator[tuple[str, Entry | None, Entry |
             yield path, before.get(path), after.get(path)
 
 
-class Manifest(NamedTuple):
+class Copy(NamedTuple):
+    """A directory in which the run has worked, and the tree that it held then. Either name identifies it."""
+
+    place: str
+    """The same for every process that sees the directory, in whichever container, until a reboot."""
+    owner: str
+    """The same for every process with one home."""
     root: Ref | None = None
+
+    def matches(self, other: "Copy") -> bool:
+        return self.place == other.place or self.owner == other.owner
+
+
+class Manifest(NamedTuple):
+    """Of the trees in `first` and in older `copies` only the nodes are kept, which is enough to compare files with."""
+
+    copies: tuple[Copy, ...] = ()
+    """Newest first, so the first is the snapshot itself."""
     first: Ref | None = None
-    """The root of the run's first snapshot. Its nodes are kept, though its contents may not be."""
+    """The root of the run's first snapshot."""
     head: str = ""
     """The commit that Git had checked out."""
-    copy: str = ""
-    """Which copy of the workspace it was taken from."""
+
+    @property
+    def root(self) -> Ref | None:
+        return self.copies[0].root if self.copies else None
+
+    def with_newest(self, copy: Copy) -> "Manifest":
+        return self._replace(copies=(copy, *[each for each in self.copies if not each.matches(copy)][:_OLDER_COPIES]))
 
 
 class Snapshot(NamedTuple):
@@ -145,8 +167,8 @@ _newest = Recent[Snapshot](_CACHED_ENTRIES)
 def read_manifest(reader: Reader, snapshot: str) -> Manifest:
     try:
         stored = json.loads(reader.pack(snapshot).rpartition(b"\n")[2])
-        root, first = (stored[name] and Ref(*stored[name]) for name in ("root", "first"))
-        return Manifest(root, first, stored["head"], stored["copy"])
+        copies = tuple(Copy(place, owner, root and Ref(*root)) for place, owner, root in stored["copies"])
+        return Manifest(copies, stored["first"] and Ref(*stored["first"]), stored["head"])
     except (ValueError, KeyError, TypeError):
         raise damaged(reader.key(snapshot), "is not a snapshot") from None
 
@@ -165,6 +187,6 @@ def remember(uid: str, snapshot: Snapshot) -> Snapshot:
     return snapshot
 
 
-def save(writer: Writer, tree: Node, manifest: Manifest, label: str = "") -> Snapshot:
-    manifest = manifest._replace(root=tree.ref)
+def save(writer: Writer, tree: Node, manifest: Manifest, copy: Copy, label: str = "") -> Snapshot:
+    manifest = manifest.with_newest(copy._replace(root=tree.ref))
     return Snapshot(writer.finish(_json(manifest._asdict()), label), manifest, tree)

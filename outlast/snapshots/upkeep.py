@@ -23,13 +23,13 @@ class _Reach:
         self.chunks: set[Ref] = set()
         self.damage: dict[str, DamagedError] = {}
         self._nodes: set[Ref] = set()
-        firsts = set()
+        older: set[Ref | None] = set()
         for snapshot in sorted(self.packs, key=version_of):
             if manifest := self.attempt(snapshot, read_manifest, self.reader, snapshot):
                 self._walk(manifest.root, with_contents=True)
-                firsts.add(manifest.first)
-        for first in firsts:
-            self._walk(first, with_contents=False)
+                older |= {manifest.first, *(copy.root for copy in manifest.copies)}
+        for root in older:
+            self._walk(root, with_contents=False)
         self.packs |= {ref.pack for ref in self._nodes | self.chunks}
 
     def attempt(self, pack: str, read: Callable[..., T], *args: object) -> T | None:

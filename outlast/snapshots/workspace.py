@@ -5,8 +5,11 @@ import platform
 import re
 import stat
 import time
+import uuid
 from collections.abc import Callable, Collection, Container, Iterator
 from pathlib import Path
+
+from filelock import FileLock
 
 from outlast.core.base import MIB
 from outlast.core.state import RunRecord
@@ -14,7 +17,7 @@ from outlast.errors import OutlastError
 from outlast.home import home
 from outlast.snapshots.git import IGNORE_FILE, Repository, read_small, within
 from outlast.snapshots.packs import Recent, Ref, digest_of
-from outlast.snapshots.tree import Entry
+from outlast.snapshots.tree import Copy, Entry
 from outlast.store.base import Store
 
 MAX_FILE_BYTES = 64 * MIB
@@ -55,8 +58,9 @@ class Workspace:
         self._top = os.path.join(self.root, "")
         self._secrets = [os.fsencode(secret) for secret in secrets]
         self._hashed = _hashed.get(self._top) or {}
-        own = [str(home()), *_files_of(store)]
-        if str(self.root) == own[0]:
+        self._home = home()
+        own = [str(self._home), *_files_of(store)]
+        if self.root == self._home:
             raise SnapshotError(f"The workspace {self.root} is Outlast's own home. Use another.")
         self._own = {path.removeprefix(self._top) for path in own if path.startswith(self._top)}
 
@@ -66,11 +70,12 @@ class Workspace:
         is_odd = "\0" in path or any(name in ("", ".", "..") or _NEVER.fullmatch(name) for name in names)
         return is_odd or not self._own.isdisjoint([path, *folders_above(path)])
 
-    def copy(self) -> str:
-        """The same for every process that sees this very directory, in whichever container, until a reboot."""
+    def copy(self) -> Copy:
         status = self.root.stat()
-        machine = read_small("/proc/sys/kernel/random/boot_id") or platform.node()
-        return digest_of(repr((machine, status.st_dev, status.st_ino)).encode())[:12]
+        boot = read_small("/proc/sys/kernel/random/boot_id") or platform.node()
+        names = (boot, status.st_dev, status.st_ino), (_name_of(self._home), status.st_ino)
+        place, owner = (digest_of(repr(name).encode())[:12] for name in names)
+        return Copy(place, owner)
 
     def listing(self, also: Container[str] = ()) -> Listing:
         """Every path that is not ignored, and those in `also`."""
@@ -181,6 +186,15 @@ def _stamp(status: os.stat_result) -> Stamp:
 
 def _digests(chunks: tuple[Ref, ...]) -> tuple[str, ...]:
     return tuple([chunk.digest for chunk in chunks])
+
+
+def _name_of(home: Path) -> bytes:
+    """Made once. A machine's own name changes with its network, and is often the same on many."""
+    if not (name := read_small(path := home / "name")):
+        with FileLock(home / "name.lock"):
+            if not (name := read_small(path)):
+                path.write_bytes(name := uuid.uuid4().hex.encode())
+    return name
 
 
 def _files_of(store: Store) -> list[str]:

@@ -260,7 +260,7 @@ def test_a_stored_path_never_leads_out_of_the_workspace(bench):
     file = tree.Entry("file", 0o644, (writer.add(b"x"),))
     entries = dict.fromkeys(["../outside/a", f"{outside}/b", "link/c", ".GIT/config", "fine"], file)
     made = tree.EMPTY.changed(entries | {"link": tree.Entry("link", text=str(outside))}, writer)
-    bench.put_back(tree.save(writer, made, tree.Manifest()).id)
+    bench.put_back(tree.save(writer, made, tree.Manifest(), tree.Copy("", "")).id)
     assert (os.listdir(outside), sorted(os.listdir(bench.root))) == ([], ["fine", "link"])
 
 

@@ -1,0 +1,177 @@
+"""Keeping a run's snapshot and its workspace in step, on whichever worker the run finds itself."""
+
+import asyncio
+import functools
+import logging
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from outlast import snapshots
+from outlast.activities.host import Host, OpenRun, WrongWorkerError
+from outlast.core.change import Change
+from outlast.core.state import RunRecord, Step
+from outlast.core.text import one_line
+from outlast.errors import DamagedError, OutlastError, StoreError
+from outlast.snapshots import PutBack, SnapshotError
+from outlast.store.journal import Waiting
+
+T = TypeVar("T")
+_TRIES = 5
+_NAMED_PATHS = 10
+_threads = ThreadPoolExecutor(4, thread_name_prefix="outlast-files")
+"""Not the store's, which a few large snapshots would starve."""
+_log = logging.getLogger("outlast")
+
+
+class _OvertakenError(Exception):
+    """Another worker stored a snapshot while this one was being taken."""
+
+
+async def transact_with_files(
+    host: Host, run: OpenRun, rule: Callable[[Change], T], waiting: Waiting, *, only: str = "", always: bool = False
+) -> T:
+    """`journal.transact`, with the workspace as it now is in the same checkpoint, if the agent keeps snapshots.
+
+    A rule that emits no event, such as one that finds its step ended, stores no snapshot unless `always`. `only` is the
+    one file that can have changed. If no snapshot can be taken the rule is applied all the same, and has none.
+    """
+    if not (is_on := await _keeps_snapshots(run)) and not run.journal.state.head.position.files:
+        return await run.journal.transact(rule, waiting)
+
+    def with_files(parent: str | None, taken: str, change: Change) -> T:
+        result, before = rule(change), change.base.head.position.files
+        if (change.events or always) and change.head.position.files == before:
+            if parent not in (None, before):
+                raise _OvertakenError
+            change.head.position.files = taken
+            if run.files.clashes:
+                change.head.notes.append(
+                    "[The work has moved to another machine, whose own version of these files was kept. Read them "
+                    f"again: {_named(run.files.clashes)}]"
+                )
+        return result
+
+    async with run.files.lock:  # Held until the checkpoint is stored, so that snapshots are stored in their order.
+        while is_on:
+            try:
+                with waiting("a snapshot of the workspace"):
+                    parent, taken = await _take(host, run, only)
+            except Exception as error:  # The rule may hold the only record of a tool's outcome.
+                known = isinstance(error, OutlastError | OSError)
+                _warn(run, f"No snapshot was taken. {error if known else repr(error)}")
+                break
+            with suppress(_OvertakenError):
+                result = await run.journal.transact(functools.partial(with_files, parent, taken), waiting)
+                if run.journal.state.head.position.files == taken:
+                    run.files.caught_up, run.files.clashes = "", []
+                    run.files.turn = run.files.turn if only else run.journal.state.head.turns
+                return result
+        # A worker that cannot see the files knows of no change to them.
+        if is_on and not _has_workspace(host, run):
+            return await run.journal.transact(rule, waiting)
+        return await run.journal.transact(functools.partial(with_files, None, ""), waiting)
+
+
+async def ready_workspace(host: Host, run: OpenRun, step: Step, waiting: Waiting) -> None:
+    """Before a step: bring this worker's copy up to date, and record it if the turn is new."""
+    head, files = run.journal.state.head, run.files
+    uses_files = step.kind not in ("model_call", "compaction")
+    if await _keeps_snapshots(run):
+        is_new_turn = head.turn is not None and not head.turn.model_calls and files.turn != head.turns
+        try:
+            async with files.lock:
+                with waiting("the workspace to be brought up to date"):
+                    has_moved = await _catch_up(host, run)
+        except (SnapshotError, DamagedError, OSError) as error:
+            if uses_files:
+                raise WrongWorkerError(f"Worker {host.name} cannot rebuild the run's workspace. {error}") from None
+            return
+        is_unrecorded = not head.position.files and not files.warned
+        if (has_moved or is_new_turn or is_unrecorded) and _has_workspace(host, run):
+            await transact_with_files(host, run, lambda change: None, waiting, always=True)
+    if uses_files and not _has_workspace(host, run):
+        raise WrongWorkerError(
+            f"Worker {host.name} lacks the workspace {_placed(host, run).workspace}, and run {run.record.run} has no "
+            "snapshot to rebuild it from. Put the folder there, or start a worker that has it."
+        )
+
+
+async def restore_files(host: Host, run: OpenRun, target: str, token: str, waiting: Waiting) -> PutBack:
+    """Put snapshot `target` back. The caller then stores the report's `snapshot` as the run's."""
+    async with run.files.lock:
+        with waiting("the workspace to be put back"):
+            with suppress(DamagedError):  # It only serves the undo, and the target may be sound.
+                await _catch_up(host, run)
+            state = run.journal.state
+            given = {"current": state.head.position.files, "version": state.version, "token": token}
+            try:
+                report = await _apart(snapshots.put_back, host, run, target, secrets=run.secrets(), **given)
+            except OSError as error:
+                raise SnapshotError(f"Cannot put the workspace back: {error}.") from None
+        run.files.caught_up, run.files.clashes = "", []
+        return report
+
+
+async def _keeps_snapshots(run: OpenRun) -> bool:
+    turn = run.journal.state.head.turn
+    return (await run.journal.spec(turn.spec) if turn else run.agent.spec).snapshots
+
+
+async def _catch_up(host: Host, run: OpenRun) -> str:
+    """Returns the snapshot that the workspace was brought up to, if it was behind."""
+    files, newest = run.files, run.journal.state.head.position.files
+    if not newest or not await _apart(snapshots.is_behind, host, run, newest):
+        return ""
+    newest = (await run.journal.refresh()).head.position.files
+    if newest and newest != files.caught_up:
+        clashes = await _apart(snapshots.catch_up, host, run, newest, since=files.caught_up, secrets=run.secrets())
+        files.caught_up, files.clashes = newest, sorted({*files.clashes, *clashes})
+        if clashes:
+            _warn(run, f"It has changed files elsewhere that differ here too. These are kept: {_named(clashes)}")
+    return newest
+
+
+async def _take(host: Host, run: OpenRun, only: str) -> tuple[str, str]:
+    """The parent, and the new snapshot."""
+    before = run.journal.state.head.position.files
+    caught_up = await _catch_up(host, run)
+    state = run.journal.state
+    parent = caught_up or before
+    taken = await _apart(snapshots.take, host, run, parent, state.version, only=only, secrets=run.secrets())
+    if taken.left_out:
+        _warn(run, f"Its snapshots leave out: {_named([f'{path} ({why})' for path, why in taken.left_out.items()])}")
+    return parent, taken.id
+
+
+async def _apart(function: Callable[..., T], host: Host, run: OpenRun, *args: Any, **kwargs: Any) -> T:
+    """The tries are few, since a store that refuses large values may still take the outcome that waits behind them."""
+    call = functools.partial(function, host.store, _placed(host, run), *args, **kwargs)
+    for number in range(_TRIES - 1):
+        with suppress(StoreError):
+            return await asyncio.get_running_loop().run_in_executor(_threads, call)
+        await asyncio.sleep(0.1 * 2**number)
+    return await asyncio.get_running_loop().run_in_executor(_threads, call)
+
+
+def _placed(host: Host, run: OpenRun) -> RunRecord:
+    return run.record.model_copy(update={"workspace": run.record.workspace or os.getcwd()})
+
+
+def _has_workspace(host: Host, run: OpenRun) -> bool:
+    with suppress(OutlastError, OSError):
+        return os.path.isdir(_placed(host, run).workspace or "")
+    return False
+
+
+def _named(paths: list[str]) -> str:
+    more = f" and {len(paths) - _NAMED_PATHS:,} more" * (len(paths) > _NAMED_PATHS)
+    return ", ".join(one_line(path, 200) for path in paths[:_NAMED_PATHS]) + more
+
+
+def _warn(run: OpenRun, text: str) -> None:
+    if text != run.files.warned:
+        run.files.warned = text
+        _log.warning("Run %s: %s", run.record.run, run.redact(text))

@@ -1,0 +1,69 @@
+"""Bringing this machine's copy of a workspace up to date, after the run has worked in another."""
+
+import os
+from collections.abc import Collection
+
+from outlast.core.state import RunRecord
+from outlast.snapshots.packs import Reader, Ref, digest_of
+from outlast.snapshots.restoring import make_root, not_ignored
+from outlast.snapshots.taking import load_parent
+from outlast.snapshots.tree import Entry, differing, load, read_tree, remember, same
+from outlast.snapshots.workspace import Workspace
+from outlast.snapshots.writing import Rewrite
+from outlast.store.base import Store
+
+
+def is_behind(store: Store, record: RunRecord, newest: str) -> bool:
+    """Whether the workspace is missing, or is not the directory that `newest` was taken from."""
+    workspace = Workspace(store, record)
+    if not workspace.root.is_dir():
+        return True
+    snapshot = load_parent(Reader(store, record), newest)
+    if not snapshot.id:
+        return False
+    taken_from, here = remember(record.uid, snapshot).manifest.copies[0], workspace.copy()
+    return not taken_from.matches(here) or (taken_from.place != here.place and not os.listdir(workspace.root))
+
+
+def catch_up(
+    store: Store, record: RunRecord, newest: str, *, since: str = "", secrets: Collection[str] = ()
+) -> list[str]:
+    """Make the changes that the run has made elsewhere. Returns the paths that were changed here too, and are kept.
+
+    A path is changed only if it still holds what this copy last showed the run, so nothing of anyone's is lost. A
+    copy that the run has never seen is taken for one of the first snapshot, and gets every file that it lacks.
+    `since` is a snapshot that this copy has caught up with and that no checkpoint says so of yet.
+    """
+    reader, workspace = Reader(store, record), Workspace(store, record, secrets)
+    goal = load(reader, newest)
+    make_root(workspace)
+    here, is_empty = workspace.copy(), not os.listdir(workspace.root)
+    known = [copy.root for copy in goal.manifest.copies if copy.matches(here) and not is_empty]
+    base = load(reader, since).tree if since else read_tree(reader, known[0] if known else goal.manifest.first)
+    moved = {path: (old, new) for path, old, new in differing(base, goal.tree)}
+    is_new = not (known or since)
+    if is_new:
+        moved = {path: (entry, entry) for path, entry in goal.tree.items()} | moved
+
+    listing, changes, clashes = workspace.listing(also=moved), dict[str, Entry | None](), []
+    for path, (old, new) in moved.items():
+        if workspace.is_off_limits(path) or (new and new.kind == "out") or (old == new and path in listing):
+            continue
+        present = workspace.entry(path, listing[path], None, _unstored) if path in listing else None
+        if same(present, new):
+            continue
+        if (same(present, old) and not (old and old.kind == "out")) or (present is None and is_new):
+            changes[path] = new
+        elif not (present and new and present.kind == new.kind == "dir"):
+            clashes.append(path)
+    # A file that has only come to be ignored has left the snapshot without having been deleted.
+    gone = [path for path, entry in changes.items() if entry is None]
+    for path in set(gone) - set(not_ignored(gone, dict(base.items()), dict(goal.tree.items()), workspace, reader)):
+        del changes[path]
+    rewrite = Rewrite(workspace.root, reader)
+    rewrite.apply(changes)
+    return sorted([*clashes, *rewrite.left])
+
+
+def _unstored(data: bytes) -> Ref:
+    return Ref(digest_of(data), "", 0, len(data))

@@ -9,7 +9,7 @@ from jsonschema import Draft202012Validator
 
 from outlast.agent import definition, regions, stages, toolbox
 from outlast.core.settings import Effect, Policy, Taint
-from outlast.core.spec import FanOut, Limits, ModelSpec, Recovery, RegionKind, ToolSpec
+from outlast.core.spec import Checkpointing, FanOut, Limits, ModelSpec, Recovery, RegionKind, ToolSpec
 from outlast.tools import mcp
 
 ROOT = Path(__file__).parent.parent
@@ -21,6 +21,8 @@ KEYS = {
     "model": ModelSpec.model_fields,
     "limits": Limits.model_fields,
     "recovery": Recovery.model_fields,
+    "workspace": definition.WORKSPACE_KEYS,
+    "checkpoints": Checkpointing.model_fields,
     "tool": toolbox.OPTION_KEYS,
     "shell_rules": toolbox.SHELL_KEYS,
     "region": regions.KEYS,

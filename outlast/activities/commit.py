@@ -3,6 +3,7 @@
 import json
 
 from outlast.activities.children import news_of_children
+from outlast.activities.files import transact_with_files
 from outlast.activities.host import Host, OpenRun
 from outlast.activities.pulse import Pulse
 from outlast.activities.recovery import close_lost, held_by
@@ -38,7 +39,13 @@ async def apply_commands(host: Host, run: OpenRun, signals: tuple[Signal, ...], 
             apply_command(change, command)
 
     pulse.phase = "applying"
-    await run.journal.transact(rule, pulse.waiting_on)
+    # People edit files between turns and before they settle a call, and children share the workspace.
+    types = {each.type for each in (*signalled, *stored) if isinstance(each, Command)}
+    begins_turn = run.journal.state.head.turn is None and types & {"send", "resume"}
+    if begins_turn or "resolve" in types or any(each.outcome for each in news.values()):
+        await transact_with_files(host, run, rule, pulse.waiting_on)
+    else:
+        await run.journal.transact(rule, pulse.waiting_on)
     for job in list(host.jobs.get(run.record.uid, {}).values()):
         job.review(run.journal.state)
     if stored:

@@ -11,6 +11,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from outlast.activities.children import see_to_children
 from outlast.activities.commit import apply_commands
+from outlast.activities.files import ready_workspace
 from outlast.activities.gate import pass_gate
 from outlast.activities.host import Host, OpenRun, WrongWorkerError
 from outlast.activities.job import HaltedError, Job, interval_s, ticks_s
@@ -118,7 +119,9 @@ async def _carry_out(job: Job, run_id: str, uid: str, version: int) -> Cursor:
     if step and step.attempt is None:
         with suppress(HaltedError):
             async with job.slot(job.host.slots, f"a free slot on worker {job.host.name}"):
-                await _CARRY_OUT[step.kind](job, step)
+                await ready_workspace(job.host, run, step, job.pulse.waiting_on)
+                if job.ticket in run.journal.state.steps:
+                    await _CARRY_OUT[step.kind](job, step)
     elif step and step.attempt and step.attempt.claimed_ms < job.claim.claimed_ms:
         # Temporal gave this step out before. The reverse order would make this job the one that was given up on.
         job.pulse.operation, job.pulse.phase = "recovery", "closing"

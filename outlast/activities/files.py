@@ -56,22 +56,25 @@ async def transact_with_files(
 
     async with run.files.lock:  # Held until the checkpoint is stored, so that snapshots are stored in their order.
         while is_on:
+            parent, sees_files = run.journal.state.head.position.files, False
             try:
                 with waiting("a snapshot of the workspace"):
-                    parent, taken = await _take(host, run, only)
+                    parent = await _catch_up(host, run) or parent
+                    sees_files = _has_workspace(host, run)
+                    taken = await _take(host, run, parent, only) if sees_files else ""
             except Exception as error:  # The rule may hold the only record of a tool's outcome.
                 known = isinstance(error, OutlastError | OSError)
                 _warn(run, f"No snapshot was taken. {error if known else repr(error)}")
-                break
+                if sees_files:
+                    break
+            if not sees_files:  # So it knows of no change to them.
+                return await run.journal.transact(rule, waiting)
             with suppress(_OvertakenError):
                 result = await run.journal.transact(functools.partial(with_files, parent, taken), waiting)
                 if run.journal.state.head.position.files == taken:
                     run.files.caught_up, run.files.clashes = "", []
                     run.files.turn = run.files.turn if only else run.journal.state.head.turns
                 return result
-        # A worker that cannot see the files knows of no change to them.
-        if is_on and not _has_workspace(host, run):
-            return await run.journal.transact(rule, waiting)
         return await run.journal.transact(functools.partial(with_files, None, ""), waiting)
 
 
@@ -134,16 +137,12 @@ async def _catch_up(host: Host, run: OpenRun) -> str:
     return newest
 
 
-async def _take(host: Host, run: OpenRun, only: str) -> tuple[str, str]:
-    """The parent, and the new snapshot."""
-    before = run.journal.state.head.position.files
-    caught_up = await _catch_up(host, run)
-    state = run.journal.state
-    parent = caught_up or before
-    taken = await _apart(snapshots.take, host, run, parent, state.version, only=only, secrets=run.secrets())
+async def _take(host: Host, run: OpenRun, parent: str, only: str) -> str:
+    version = run.journal.state.version
+    taken = await _apart(snapshots.take, host, run, parent, version, only=only, secrets=run.secrets())
     if taken.left_out:
         _warn(run, f"Its snapshots leave out: {_named([f'{path} ({why})' for path, why in taken.left_out.items()])}")
-    return parent, taken.id
+    return taken.id
 
 
 async def _apart(function: Callable[..., T], host: Host, run: OpenRun, *args: Any, **kwargs: Any) -> T:

@@ -26,6 +26,7 @@ async def pass_gate(job: Job, step: Step) -> None:
     )
     command, glob = leaving.edge.gate.command if leaving else "", fan_out.glob if fan_out else ""
     arguments = {"command": command} if command else {"pattern": glob}
+    job.changes = "" if command else None
     attempt = await job.start(lambda change: start_gate(change, job.ticket, job.claim, arguments))
     pulse.begin(attempt.step, "bytes", head.turn.recovery.stall_after)
     pulse.phase, pulse.label = "running", "gate" if job.host.private else one_line(f"gate: {command or glob}", 120)

@@ -44,6 +44,19 @@ class WrongWorkerError(OutlastError):
 
 
 @dataclass
+class Files:
+    """What a worker knows of its copy of a run's workspace."""
+
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    turn: int = 0
+    """The last turn in which it looked at every file."""
+    caught_up: str = ""
+    """A snapshot that it was brought up to, until a checkpoint says so."""
+    clashes: list[str] = field(default_factory=list)
+    warned: str = ""
+
+
+@dataclass
 class OpenRun:
     journal: Journal
     agent: Bindings
@@ -51,6 +64,7 @@ class OpenRun:
     """The agent that the worker serves. It knows the secrets of all its sub-agents, and they do not know its own."""
     hydrated: dict[int, tuple[Message, Message, int]] = field(default_factory=dict)
     """Messages with their blobs loaded, by the identity of the stored message, which is kept beside each."""
+    files: Files = field(default_factory=Files)
 
     @property
     def hydrated_bytes(self) -> int:
@@ -63,6 +77,10 @@ class OpenRun:
     @property
     def record(self) -> RunRecord:
         return self.journal.stored.record
+
+    def secrets(self) -> list[str]:
+        values = (os.environ.get(name, "").strip() for name in self.root.secret_names)
+        return [value for value in values if len(value) >= _MIN_SECRET_CHARS]
 
     def redact(self, text: str) -> str:
         """Take the models' keys out of text that is about to be stored."""

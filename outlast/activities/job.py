@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from outlast.activities.errand import Errand
+from outlast.activities.files import transact_with_files
 from outlast.activities.host import Host, OpenRun
 from outlast.activities.pulse import Pulse
 from outlast.core.change import Change
@@ -59,6 +60,8 @@ class Job:
         self.activities = 0
         """How many activities wait for it."""
         self.has_effect = False
+        self.changes: str | None = None
+        """Set if the step may change the workspace: to the one file that it can, or else to nothing."""
         self.halted: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self.tickets_before: int | None = None
         """Once it has ended its step: the last ticket that was not issued because of that."""
@@ -170,7 +173,12 @@ class Job:
             return change.base.head.tickets
 
         self.pulse.phase = "storing"
-        self.tickets_before = await self.run.journal.transact(rule, self.pulse.waiting_on)
+        if self.changes is None:
+            self.tickets_before = await self.run.journal.transact(rule, self.pulse.waiting_on)
+        else:
+            self.tickets_before = await transact_with_files(
+                self.host, self.run, rule, self.pulse.waiting_on, only=self.changes
+            )
         if self._keeping:
             await self._keeping
             with suppress(StoreError):

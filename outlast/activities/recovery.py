@@ -3,10 +3,11 @@
 import asyncio
 import json
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Literal
 
 from outlast.activities.errand import Errand
+from outlast.activities.files import transact_with_files
 from outlast.activities.host import Host, OpenRun
 from outlast.activities.job import HaltedError, Job
 from outlast.activities.outputs import find_tool, store_outcome
@@ -44,7 +45,12 @@ async def close_lost(host: Host, run: OpenRun, given_up: Mapping[str, str]) -> N
         close_open(change, lost)
         advance(change)
 
-    await run.journal.transact(rule)
+    state = run.journal.state
+    steps = [step for step in state.steps.values() if step.attempt and step.attempt.step in lost]
+    if any(state.calls[step.call].effect != "read" if step.call else step.kind == "gate" for step in steps):
+        await transact_with_files(host, run, rule, lambda _: nullcontext())
+    else:
+        await run.journal.transact(rule)
     with suppress(StoreError):
         for step in lost:
             await off_loop(run.stored.drop_partial, step)
@@ -95,4 +101,4 @@ async def check_call(job: Job, step: Step) -> None:
         end_check(change, job.ticket, found)
         advance(change)
 
-    await run.journal.transact(rule, job.pulse.waiting_on)
+    await transact_with_files(job.host, run, rule, job.pulse.waiting_on)

@@ -4,9 +4,11 @@ import asyncio
 import json
 import logging
 import traceback
+from contextlib import suppress
 from typing import Any
 
 from outlast.activities.errand import Errand
+from outlast.activities.files import transact_with_files
 from outlast.activities.job import SUPERSEDED, Job
 from outlast.activities.outputs import current_run, find_tool, store_outcome
 from outlast.activities.user_code import validated
@@ -23,6 +25,7 @@ from outlast.core.turns import advance
 from outlast.tools import guard
 from outlast.tools.context import ToolContext, ToolError
 from outlast.tools.tool import Tool
+from outlast.tools.workspace import Place
 
 _TIME_TO_STOP_S = 0.7
 _log = logging.getLogger("outlast")
@@ -50,6 +53,7 @@ async def call_tool(job: Job, step: Step) -> None:
 
     claim = job.claim.model_copy(update={"before": "" if before is None else json.dumps(before)})
     job.has_effect = tool.effect != "read"
+    job.changes = _only_file(tool, ctx, kwargs) if job.has_effect else None
     attempt = await job.start(
         lambda change: start_tool_call(change, job.ticket, claim, tool.effect, tool.can_reconcile)
     )
@@ -66,6 +70,13 @@ async def call_tool(job: Job, step: Step) -> None:
         await dispatch.stop(stopped, timeout_s)
     elif not await job.end(result := await dispatch.result()):
         await dispatch.record_late(result)
+
+
+def _only_file(tool: Tool, ctx: ToolContext, kwargs: dict[str, Any]) -> str:
+    if tool.builtin and tool.name in ("write_file", "edit_file"):
+        with suppress(ToolError):
+            return Place(ctx, kwargs["path"]).relative
+    return ""
 
 
 class _Dispatch:
@@ -127,5 +138,5 @@ class _Dispatch:
             record_late(change, self._call, self._tool.name, attempt, result, is_sound=not self._is_maimed)
             advance(change)
 
-        await job.run.journal.transact(rule)
+        await transact_with_files(job.host, job.run, rule, job.pulse.waiting_on)
         await job.host.wake(job.run.record.run)

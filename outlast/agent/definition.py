@@ -19,15 +19,16 @@ from outlast.agent.modules import referred_to
 from outlast.agent.output import read_output
 from outlast.agent.regions import read_regions
 from outlast.agent.stages import Stages, policies
-from outlast.agent.tables import MAX_NAME_CHARS, naming, settings, text
+from outlast.agent.tables import MAX_NAME_CHARS, flag, known_keys, naming, settings, text
 from outlast.agent.toolbox import Toolbox
-from outlast.core.spec import AgentSpec, Limits, ModelSpec, Recovery
+from outlast.core.spec import AgentSpec, Checkpointing, Limits, ModelSpec, Recovery
 from outlast.errors import UsageError
 from outlast.models.base import Model
 from outlast.tools.tool import Hook, Tool
 
 ModelChoice = str | Mapping[str, Any] | Model
 Tables = Mapping[str, Mapping[str, Any]]
+WORKSPACE_KEYS = ("snapshots",)
 
 
 class Agent:
@@ -50,6 +51,8 @@ class Agent:
         output: What the final reply must match: a JSON Schema, its `.json` file, or a pydantic model.
         limits: Budgets of steps, tokens, dollars and time, and caps on sub-agents.
         recovery: `on_restart`, `on_uncertain`, `stall_after`, `on_stall`, `model_attempts`, `heartbeat_timeout`.
+        workspace: With `snapshots` true, the files are recorded after each write, so a restore can bring them back.
+        checkpoints: `keep`, `compression`, `incremental`.
         before_model: A function that may change or refuse each model call.
         before_tool: A function that may change or refuse each tool call.
         api_key: A function from the caller's context to the models' key. The key is never stored.
@@ -72,6 +75,8 @@ class Agent:
         output: type[BaseModel] | Mapping[str, Any] | str | os.PathLike[str] | None = None,
         limits: Mapping[str, Any] | None = None,
         recovery: Mapping[str, Any] | None = None,
+        workspace: Mapping[str, Any] | None = None,
+        checkpoints: Mapping[str, Any] | None = None,
         before_model: Callable[..., Any] | str | None = None,
         before_tool: Callable[..., Any] | str | None = None,
         api_key: OfContext | None = None,
@@ -97,6 +102,8 @@ class Agent:
             approvals=policies(rules),
             limits=settings(Limits, limits, "limits"),
             recovery=settings(Recovery, recovery, "recovery"),
+            checkpoints=settings(Checkpointing, checkpoints, "checkpoints"),
+            snapshots=_snapshots(workspace),
             regions=region_specs,
             stages=staging.read(stages),
             output=schema,
@@ -163,6 +170,13 @@ def _name(name: object) -> str:
     if not isinstance(name, str) or not re.fullmatch(rf"[A-Za-z0-9._-]{{1,{MAX_NAME_CHARS}}}", name.strip()):
         raise UsageError(f'`name`: must be 1 to {MAX_NAME_CHARS} ASCII letters, digits and `._-`, such as "fixer".')
     return name.strip()
+
+
+def _snapshots(table: object) -> bool:
+    if isinstance(table, str | os.PathLike):
+        raise UsageError("`workspace`: must be a table of snapshots. The folder is chosen for each run: `--workspace`.")
+    values = known_keys({} if table is None else table, WORKSPACE_KEYS, "workspace")
+    return flag(values.get("snapshots", False), "workspace.snapshots")
 
 
 def _check_functions(prompt: object, prompt_file: object, api_key: object) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import ValidationError
 
 from outlast.core.settings import Settings
-from outlast.core.spec import Limits, ModelSpec, Recovery
+from outlast.core.spec import Checkpointing, Limits, ModelSpec, Recovery
 from outlast.core.text import clean, clean_json, one_line
 from outlast.errors import UsageError
 
@@ -57,7 +57,10 @@ def misplaced(key: str, within: str) -> str | None:
     """In TOML, a key added at the end of the file lands in the last table."""
     if within and key in _TOP_LEVEL:
         return "It belongs at the top level, above the first [table]."
-    for table, kind in (("limits", Limits), ("recovery", Recovery), ("model", ModelSpec)):
+    if key == "snapshots":
+        return "It belongs in [workspace]."
+    tables = ("limits", Limits), ("recovery", Recovery), ("model", ModelSpec), ("checkpoints", Checkpointing)
+    for table, kind in tables:
         if key in kind.model_fields:
             return f"It belongs in [{table}]."
     return None

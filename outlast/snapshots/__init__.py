@@ -10,4 +10,16 @@ from outlast.snapshots.taking import Taken, take
 from outlast.snapshots.upkeep import changes, collect, needed_keys, verify
 from outlast.snapshots.workspace import SnapshotError
 
-__all__ = ["PutBack", "SnapshotError", "Taken", "catch_up", "changes", "collect", "is_behind", "needed_keys", "put_back", "take", "verify"]
+__all__ = [
+    "PutBack",
+    "SnapshotError",
+    "Taken",
+    "catch_up",
+    "changes",
+    "collect",
+    "is_behind",
+    "needed_keys",
+    "put_back",
+    "take",
+    "verify",
+]

@@ -88,4 +88,6 @@ class Draft:
         self.writer.flush(over_bytes=_SHARED_PACK_BYTES)
         tree = self._base.tree.changed(changes, self.writer)
         manifest = self._base.manifest if self._base.id else Manifest(first=tree.ref)
-        return save(self.writer, tree, manifest._replace(head=self._workspace.git.head()), self._workspace.copy(), label)
+        return save(
+            self.writer, tree, manifest._replace(head=self._workspace.git.head()), self._workspace.copy(), label
+        )

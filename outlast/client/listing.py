@@ -63,7 +63,7 @@ def open_in_store(store: Store) -> list[Status]:
 
 
 def _in_store(store: Store, wanted: Wanted, with_ended: bool, after: str) -> Iterator[Found]:
-    marked = StoredRun.ids(store)
+    marked = index.maybe_open(store)
     read = [each for run in marked if (each := _read(store, run, wanted)) and _place(each) > after]
     read.sort(key=_place)
     if with_ended:

@@ -16,6 +16,7 @@ from outlast.store.archive import Archive
 from outlast.store.base import Store
 from outlast.store.checkpoint import EVENTS, LINK_CHARS, Base, Checkpoint, Header, Tip
 from outlast.store.envelope import BrokenError, checksum, damaged, is_compressed, seal, unseal
+from outlast.store.index import Listing
 from outlast.store.layout import DELETED, Layout, number_in
 
 FULL_EVERY = 256
@@ -40,7 +41,7 @@ class _Stretch:
 class Checkpoints:
     def __init__(self, store: Store, uid: str, run: str = "RUN") -> None:
         self._store, self._run = store, run
-        self.layout = Layout(store, uid)
+        self.layout, self.listing = Layout(store, uid), Listing(store, run, uid)
 
     def newest_version(self) -> int:
         """0 for a run that has not begun. Raises for one that is deleted."""
@@ -190,16 +191,33 @@ class Checkpoints:
         plain = b"\n".join((header.dump(), EVENTS.dump_json(events, exclude_defaults=True), delta_json))
         sealed, key = seal(plain, settings.compression), self.layout.incremental(header.version)
         link = checksum(sealed)[:LINK_CHARS]
+        if tip.state.head.turn is None or header.base:
+            self.listing.open_at(header.version)
+            self.drop_end(header.version - 1)
         if not self._store.create(key, sealed) and self._store.get([key])[0] != sealed:
             return None
         if (floor := self.layout.floor()) > header.version and not self._was_first(header.version, plain, floor):
             return None
+        if header.summary.is_terminal:
+            with suppress(StoreError):  # It only speeds listing.
+                self._list_as_ended(header, state)
         if state.version % FULL_EVERY == 0 or not settings.incremental:
             tip = Tip(state, link, _size_of(state))
             with suppress(StoreError):  # It only speeds loading.
                 self._keep_full(tip, settings)
             return tip
         return Tip(state, link, _size_of(state) if header.base else tip.size_bytes + len(delta_json))
+
+    def _list_as_ended(self, header: Header, state: State) -> None:
+        """Not while a command waits. A sender marks the run after storing its command, so one sees the other."""
+        inbox = f"{self.layout.uid}/inbox/"
+        if all(key.removeprefix(inbox) in state.applied for key in self._store.keys(inbox)):
+            self.listing.end_at(header.version, header.at_ms)
+
+    def drop_end(self, version: int) -> None:
+        """Take the run out of the list of ended ones, if that version put it there."""
+        for each in self.between(version - 1, version, []) if version else ():
+            self.listing.drop_end(each.header.at_ms)
 
     def _was_first(self, version: int, plain: bytes, floor: int) -> bool:
         """Prune and delete free keys, so a writer that was frozen can create a version for the second time."""

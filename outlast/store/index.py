@@ -9,7 +9,6 @@ one that a crash leaves behind costs a listing one more read.
 
 from collections.abc import Iterator
 
-from outlast.core.state import RunRecord
 from outlast.core.summary import ACTIVE, TERMINAL
 from outlast.store.base import Store
 from outlast.store.envelope import seal
@@ -49,9 +48,9 @@ def ended_places(store: Store, after: str) -> Iterator[str]:
 class Listing:
     """One run's keys."""
 
-    def __init__(self, store: Store, record: RunRecord) -> None:
-        self._store, self._run = store, record.run
-        self._open = f"{_OPEN}{record.run}/{record.uid}/"
+    def __init__(self, store: Store, run: str, uid: str) -> None:
+        self._store, self._run = store, run
+        self._open = f"{_OPEN}{run}/{uid}/"
 
     def open_at(self, version: int) -> None:
         self._store.create(f"{self._open}{version}", seal(b""))

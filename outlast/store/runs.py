@@ -41,7 +41,16 @@ class StoredRun:
     @classmethod
     def create(cls, store: Store, record: RunRecord) -> "StoredRun":
         """The run with this record's id: a new one, or the one that was there first."""
-        return cls(store, _first(store, RECORDS + record.run, record))
+        stored = cls(store, _first(store, RECORDS + record.run, record))
+        if stored.record is record:
+            stored.checkpoints.listing.open_at(1)
+        return stored
+
+    def unlist(self) -> None:
+        """Begin a delete. It stays listed, in case that is cut short, until `listing.drop_marks`."""
+        self.checkpoints.listing.open_at(1)
+        with suppress(DamagedError):
+            self.checkpoints.drop_end(self.checkpoints.newest_version())
 
     @classmethod
     def find(cls, store: Store, run: str) -> "StoredRun | None":
@@ -108,6 +117,7 @@ class StoredRun:
 
     def put_command(self, command: Command) -> None:
         self.store.create(self._key("inbox", command.id), seal(command.dump()))
+        self.checkpoints.listing.open_at(self.checkpoints.newest_version() + 1)
 
     def has_commands(self) -> bool:
         return bool(self.store.keys(self._key("inbox", ""), 1))

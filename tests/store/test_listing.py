@@ -1,0 +1,117 @@
+"""The index by which runs are listed, on a real store with no server: none of these runs needs one."""
+
+from contextlib import closing
+
+import pytest
+
+from outlast import Client
+from outlast.client.backend import Backend
+from outlast.client.listing import open_in_store
+from outlast.core.commands import Command
+from outlast.core.spec import AgentSpec, ModelSpec
+from outlast.core.state import RunRecord
+from outlast.core.steering import apply_command
+from outlast.errors import StoreError, UsageError
+from outlast.store import index
+from outlast.store.journal import Journal
+from outlast.store.runs import StoredRun
+from outlast.store.sqlite import SqliteStore
+
+SPEC = AgentSpec(name="a", models=(ModelSpec(name="scripted:"),))
+
+
+class Watched(SqliteStore):
+    records_read = 0
+    refuses = "nothing"
+
+    def get(self, keys):
+        self.records_read += sum(key.startswith("run/") for key in keys)
+        return super().get(keys)
+
+    def create(self, key, value):
+        if key.startswith(self.refuses):
+            raise StoreError("It is full.")
+        return super().create(key, value)
+
+
+@pytest.fixture
+def store(tmp_path):
+    with closing(Watched(tmp_path / "store.db")) as store:
+        store._writer.execute("PRAGMA synchronous = OFF")
+        yield store
+
+
+def new_run(store, run, agent="a"):
+    record = RunRecord(run=run, uid=run.encode().hex(), agent=agent, task_queue="q", created_at_ms=1)
+    return Journal(StoredRun.create(store, record), SPEC)
+
+
+async def apply(journal, *types):
+    for type in types:
+        command = Command(id=f"{type}-{journal.state.version}", type=type, text="Go." * (type == "send"))
+        journal.stored.put_command(command)
+        await journal.transact(lambda change, command=command: apply_command(change, command))
+        journal.stored.drop_commands([command.id])
+
+
+def open_runs(store):
+    return [each.run for each in open_in_store(store)]
+
+
+async def test_a_listing_reads_only_the_ended_runs_that_it_shows(store, monkeypatch):
+    monkeypatch.setattr(index, "_FIRST_KEYS", 2)
+    monkeypatch.setattr("outlast.store.journal.now_ms", iter(n // 5 for n in range(10**6)).__next__)  # Some tie.
+    runs = [f"r{'-.:_'[number % 4]}{number}" for number in range(40)]
+    for number, run in enumerate(runs):
+        await apply(new_run(store, run, "ab"[number % 2]), "send", "cancel")
+    client, paged, store.records_read = Client(Backend(store)), [], 0
+
+    assert (await client.runs(), store.records_read) == ([], 0)
+    while page := await client.runs(all=True, limit=7, after=paged[-1].place if paged else None):
+        paged += page
+        assert store.records_read == len(paged)
+    assert sorted(each.run for each in paged) == sorted(runs)
+    assert [each.updated_at for each in paged] == sorted((each.updated_at for each in paged), reverse=True)
+    assert [each.run for each in await client.runs(states=["cancelled"], agent="b", limit=3)] == [
+        each.run for each in paged if each.agent == "b"
+    ][:3]
+
+
+async def test_a_run_has_one_key_however_often_it_ends_and_none_once_it_is_deleted(store):
+    journal = new_run(store, "r")
+    for _ in range(3):
+        await apply(journal, "send")
+        assert (open_runs(store), store.keys("ended/")) == (["r"], [])
+        await apply(journal, "cancel", "cancel")  # The second is refused, which changes a run that has ended.
+        assert (store.keys("open/"), len(store.keys("ended/"))) == ([], 1)
+
+    journal.stored.unlist()
+    journal.stored.checkpoints.listing.drop_marks()
+    assert store.keys("open/") == store.keys("ended/") == []
+
+
+@pytest.mark.parametrize("is_sent_first", [True, False])
+async def test_a_message_that_no_worker_has_applied_lists_its_run_as_open(store, is_sent_first):
+    await apply(journal := new_run(store, "r"), "send")
+    if not is_sent_first:
+        await apply(journal, "cancel")
+    journal.stored.put_command(Command(id="late", type="send", text="More."))
+    if is_sent_first:
+        await apply(journal, "cancel")
+
+    assert [(each.run, each.state) for each in open_in_store(store)] == [("r", "starting")]
+
+
+async def test_a_run_whose_end_could_not_be_indexed_is_listed_as_ended_all_the_same(store):
+    await apply(new_run(store, "first"), "send", "cancel")
+    store.refuses = "ended/"
+    await apply(new_run(store, "second"), "send", "cancel")
+
+    assert open_runs(store) == []
+    assert sorted(each.run for each in await Client(Backend(store)).runs(all=True)) == ["first", "second"]
+
+
+@pytest.mark.parametrize("given", [{"limit": 0}, {"limit": "5"}, {"after": "run-1"}, {"after": 5}])
+async def test_a_bad_page_is_refused(store, given):
+    with pytest.raises(UsageError, match=next(iter(given))):
+        await Client(Backend(store)).runs(**given)

@@ -17,7 +17,11 @@ class Errand(Generic[T]):
         self._task: asyncio.Task[T] | None = None
         self.result: asyncio.Future[T] = self._home.create_future()
         self.result.add_done_callback(lambda done: done.cancelled() or done.exception())
-        self._loop.call_soon_threadsafe(self._start, work)
+        if self._loop is self._home:
+            self._task = self._loop.create_task(_contained(work))
+            self._task.add_done_callback(self._settle)
+        else:
+            self._loop.call_soon_threadsafe(self._start, work)
 
     def _start(self, work: Callable[[], Coroutine[Any, Any, T]]) -> None:
         self._task = self._loop.create_task(_contained(work))

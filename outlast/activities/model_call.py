@@ -160,7 +160,7 @@ async def _stream(job: Job, model: Model, request: ModelRequest) -> Reply:
                 return item
             if item.text or item.tool:
                 job.pulse.delta(item)
-                feed.wake(job.run.record.uid)
+                feed.wake(job.run.record.uid, is_step=True)
     finally:
         if isinstance(stream, AsyncGenerator):
             await stream.aclose()

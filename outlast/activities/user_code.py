@@ -25,7 +25,7 @@ async def on_app_loop(host: Host, work: Callable[[], Coroutine[Any, Any, T]]) ->
 async def validated(tool: Tool, arguments: str) -> dict[str, Any]:
     """A user's tool may have validators of its own."""
     given = parse_arguments(arguments)
-    return tool.validate(given) if tool.builtin else await in_thread(lambda: tool.validate(given))
+    return tool.validate(given) if tool.checks_quickly else await in_thread(lambda: tool.validate(given))
 
 
 async def call_hook(host: Host, hook: Callable[..., Any], *args: Any) -> Any:

@@ -1,6 +1,7 @@
 """Reading a run's log from the store, as it stands or as it grows."""
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import suppress
@@ -24,6 +25,7 @@ _VERSIONS_PER_READ = 256
 _POLL_S = (0.02, 0.25)
 _BETWEEN_READS_S = 0.02
 _CHECK_EVERY_S = 2
+_ABOUT_MESSAGES = re.compile(rb'"(?:turn\.ended"|command\.failed"|messages":)')
 
 
 @dataclass(frozen=True)
@@ -37,12 +39,13 @@ class _Page:
     """Of the reply that is streaming."""
 
 
-def _read(stored: StoredRun, after_version: int, with_text: bool) -> _Page:
+def _read(stored: StoredRun, after_version: int, with_text: bool, with_steps: bool) -> _Page:
     has_commands, newest = stored.has_commands(), stored.checkpoints.newest_version()
     last = min(newest, after_version + _VERSIONS_PER_READ)
     read = list(stored.checkpoints.between(min(after_version, max(last - 1, 0)), last))
     summary = read[-1].header.summary if read else Summary(state="starting")
-    events = [event for each in read if each.header.version > after_version for event in each.events(stored.record)]
+    wanted = [each for each in read if with_steps or _ABOUT_MESSAGES.search(each.events_json)]
+    events = [event for each in wanted if each.header.version > after_version for event in each.events(stored.record)]
     text = None
     if with_text and summary.streaming and last == newest:
         text = feed.live_text(stored.record.uid, summary.streaming)
@@ -69,14 +72,17 @@ class _Deltas:
 
 
 async def follow(
-    backend: Backend, stored: StoredRun, *, version: int, after: int, until: Until, deltas: bool
+    backend: Backend, stored: StoredRun, *, version: int, after: int, until: Until, deltas: bool, steps: bool = True
 ) -> AsyncGenerator[Event]:
-    """The events past checkpoint `version` and past `seq` number `after`. A delta has the `seq` of the event before."""
+    """The events past checkpoint `version` and past `seq` number `after`. A delta has the `seq` of the event before.
+
+    Without `steps`, it is for one who waits: it looks less often, and may leave out all but what becomes of messages.
+    """
     text, watchdog, poll_s = _Deltas(stored.record.run), _Watchdog(backend, stored.record), _POLL_S[0]
-    with feed.listening(stored.record.uid) as changed:
+    with feed.listening(stored.record.uid, to_steps=steps) as changed:
         while True:
             changed.clear()
-            page = await off_loop(_read, stored, version, deltas)
+            page = await off_loop(_read, stored, version, deltas, steps)
             summary = page.summary
             for event in (event for event in page.events if event.seq > after):
                 if deltas and event.type == "step.ended" and event.kind == "model_call" and event.step:
@@ -94,8 +100,9 @@ async def follow(
             if until == "now" or (not is_busy and (until == "blocked" or summary.is_terminal)):
                 return
             await watchdog.check(is_stuck=(page.has_commands or summary.state in ACTIVE) and not has_moved)
-            poll_s = _POLL_S[0] if has_moved else min(poll_s * 1.5, _POLL_S[1])
-            await asyncio.sleep(_BETWEEN_READS_S)  # A fast run is read in batches, and is not slowed by its reader.
+            poll_s = _POLL_S[0] if has_moved and steps else min(poll_s * 1.5, _POLL_S[1])
+            if steps:
+                await asyncio.sleep(_BETWEEN_READS_S)  # A fast run is read in batches, and is not slowed by its reader.
             with suppress(TimeoutError):
                 async with asyncio.timeout(poll_s):
                     await changed.wait()

@@ -86,8 +86,11 @@ class Run:
 
     async def wait(self, until: Literal["blocked", "ended"] = "blocked") -> Status:
         """Wait until the run needs a person or has ended; or with `until="ended"`, only until it has ended."""
-        seen = await off_loop(glance, await self._stored())
-        async for _ in self.events(after=seen.summary.events, until=until):
+        if until not in ("blocked", "ended"):
+            raise UsageError('`until` must be "blocked" or "ended".')
+        stored = await self._stored()
+        version = await off_loop(stored.checkpoints.newest_version)
+        async for _ in follow(self._backend, stored, version=version, after=0, until=until, deltas=False, steps=False):
             pass
         return await self.status()
 
@@ -186,10 +189,13 @@ class Turn:
 
         To go on after a break, pass the last `seq` seen. A reply that was streaming then starts again at `offset` 0.
         """
-        backend, is_mine = self.run._backend, False
-        log = follow(
-            backend, await self.run._stored(), version=self._after_version, after=0, until="ended", deltas=deltas
-        )
+        async with aclosing(self._events(after, deltas=deltas, steps=True)) as events:
+            async for event in events:
+                yield event
+
+    async def _events(self, after: int, *, deltas: bool, steps: bool) -> AsyncGenerator[Event]:
+        backend, stored, is_mine = self.run._backend, await self.run._stored(), False
+        log = follow(backend, stored, version=self._after_version, after=0, until="ended", deltas=deltas, steps=steps)
         async with aclosing(log):
             async for event in log:
                 if event.type == "command.failed" and event.command == self.command_id:
@@ -206,7 +212,7 @@ class Turn:
 
         Raises `TurnError` if the turn ends without one.
         """
-        async for event in self.events(deltas=False):
+        async for event in self._events(0, deltas=False, steps=False):
             last = event
         if last.status != "completed":
             how = "failed" if last.status == "failed" else f"was {last.status}"

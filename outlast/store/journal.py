@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, TypeVar
 
 from outlast.core.change import Change
-from outlast.core.delta import Delta, delta_of
+from outlast.core.delta import delta_of
 from outlast.core.events import Event
 from outlast.core.spec import AgentSpec
 from outlast.core.state import State
@@ -105,7 +105,7 @@ class Journal:
                     await self.spec(turn.spec)
                 change = Change(tip.state, self.stored.record, self._current, self._specs, now_ms())
                 result, delta = rule(change), delta_of(change)
-                if changes := delta != Delta():
+                if changes := bool(delta.head or delta.regions or delta.applied):
                     header = _header(change, tip)
                     args = (tip, change.state, header, change.events, delta, self._current.checkpoints)
                     if stored := await insist(checkpoints.append, *args, waiting=waiting):
@@ -117,6 +117,7 @@ class Journal:
                     return result
 
     def _announce(self, change: Change, header: Header) -> None:
-        feed.wake(self.stored.record.uid)
+        only_steps = all(event.type.startswith("step.") for event in change.events)
+        feed.wake(self.stored.record.uid, is_step=only_steps and header.summary.state == "running")
         if self._observer:
             self._observer(self.stored, change, numbered(change.events, self.stored.record, header))

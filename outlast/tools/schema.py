@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from types import SimpleNamespace
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from types import NoneType, SimpleNamespace, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import docstring_parser
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
@@ -20,6 +20,7 @@ from outlast.errors import UsageError
 from outlast.tools.context import ToolContext, ToolError
 
 _MAX_PROBLEMS = 10
+_PLAIN_TYPES = (str, int, float, bool, NoneType, Any, list, dict, tuple, set, Union, UnionType, ...)
 
 
 def is_context(parameter: inspect.Parameter) -> bool:
@@ -40,6 +41,11 @@ def _is_context_type(hint: Any) -> bool:
     return (get_origin(hint) or hint) is ToolContext
 
 
+def _is_plain(hint: Any) -> bool:
+    kind = get_origin(hint) or hint
+    return kind is Literal or (kind in _PLAIN_TYPES and all(map(_is_plain, get_args(hint))))
+
+
 class _NoTitles(GenerateJsonSchema):
     """Titles repeat the names, and cost tokens in every request."""
 
@@ -52,6 +58,8 @@ class Signature:
 
     def __init__(self, name: str, function: Callable[..., Any], scope: Mapping[str, Any], *, skip_self: bool) -> None:
         self._name = name
+        self.is_plain = True
+        """Whether checking arguments runs none of the user's code, and so cannot block."""
         declared = inspect.signature(function).parameters
         parameters = list(declared.values())[skip_self:]
         if parameters and is_context(parameters[0]):
@@ -93,6 +101,7 @@ class Signature:
         if _is_context_type(hint):
             raise UsageError(f"{where}: make the ToolContext the first parameter, and call it `ctx`.")
         default = ... if parameter.default is parameter.empty else parameter.default
+        self.is_plain &= _is_plain(hint) and (default is ... or type(default) in _PLAIN_TYPES)
         return Annotated[hint, Field(validation_alias=parameter.name)], default
 
     def _describe(self, docstring: str) -> str:

@@ -84,6 +84,7 @@ class Tool(Generic[P, R]):
         self._reconcile, self._before, self._preview = reconcile, before, preview
         self._unbound = _takes_self(function)
         self._signature = Signature(self.name, function, scope or {}, skip_self=self._unbound)
+        self.checks_quickly = builtin or self._signature.is_plain
         self._spec = ToolSpec(
             name=self.name,
             description=clean(self._signature.description if description is None else description),

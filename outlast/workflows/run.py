@@ -21,7 +21,7 @@ from outlast.workflows.display import Display, as_text
 from outlast.workflows.family import Family
 from outlast.workflows.signals import MAX_SIGNAL_BYTES, read_signal
 
-_HISTORY_EVENTS = 500
+_HISTORY_EVENTS = 1000
 """Well under Temporal's own suggestion, because a worker that takes a run over replays this many first."""
 _SIGNALS_PER_COMMIT = 50
 _LOOK_AT_CHILDREN = timedelta(minutes=5)

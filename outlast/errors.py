@@ -25,5 +25,9 @@ class DeletedRunError(UnknownRunError, DamagedError):
     """The run was deleted under whoever still held it."""
 
 
+class MissingKeyError(OutlastError):
+    """A value is encrypted with a key that this process lacks. It is not damaged, and must never be skipped."""
+
+
 class TurnError(OutlastError):
     """A turn ended with no answer: it failed, or was interrupted or cancelled."""

@@ -12,7 +12,7 @@ import re
 import zlib
 from contextlib import suppress
 
-from outlast.errors import OutlastError, UsageError
+from outlast.errors import MissingKeyError, UsageError
 
 STORE_KEYS, PAYLOAD_KEYS = "OUTLAST_STORE_KEYS", "OUTLAST_PAYLOAD_KEYS"
 PLAIN = "plain"
@@ -22,10 +22,6 @@ _FORMAT = 1
 _MAGIC = b"OE"
 _LABEL_END, _HEADER_BYTES, _SALT_BYTES, _KEY_BYTES = 7, 11, 16, 32
 _NONCE = bytes(12)
-
-
-class MissingKeyError(OutlastError):
-    """A value is encrypted with a key that this process lacks. It is not damaged, and must never be skipped."""
 
 
 class Keyring:

@@ -10,7 +10,7 @@ from outlast.client.operations import Pollers
 from outlast.client.status import Status, stored_status, with_present
 from outlast.core.state import RunRecord
 from outlast.core.summary import TERMINAL
-from outlast.errors import DamagedError
+from outlast.errors import DamagedError, MissingKeyError
 from outlast.store import index
 from outlast.store.base import Store, off_loop
 from outlast.store.glance import glance
@@ -87,7 +87,7 @@ def _read(store: Store, run: str, wanted: Wanted, place: str = "") -> Found | No
             return None
         agent = stored.record.agent
         return stored_status(stored.record, glance(stored)), stored.record
-    except DamagedError as error:
+    except (DamagedError, MissingKeyError) as error:
         place = place or index.place_of(run, "error", 0)
         return Status(run=run, agent=agent, state="error", error=str(error), place=place), None
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from outlast.keyring import PLAIN, STORE_KEYS, Keyring, MissingKeyError, has_label, is_encrypted
+from outlast.errors import MissingKeyError
+from outlast.keyring import PLAIN, STORE_KEYS, Keyring, has_label, is_encrypted
 from outlast.store.envelope import seal
 
 if TYPE_CHECKING:

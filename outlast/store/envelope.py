@@ -10,6 +10,7 @@ import zlib
 import zstandard
 
 from outlast.errors import DamagedError
+from outlast.keyring import STORE_KEYS, is_encrypted, missing_key
 
 FORMAT = 1
 _MAGIC = b"OL"
@@ -81,6 +82,8 @@ def unseal(key: str, sealed: bytes | None) -> bytes:
     if sealed is None:
         raise damaged(key, "is missing")
     if len(sealed) < _BODY_AT or not sealed.startswith(_MAGIC):
+        if is_encrypted(sealed):  # Encryption was turned on after this process started.
+            raise missing_key(STORE_KEYS, sealed, f"The stored value {key}")
         raise damaged(key, "is not an Outlast value")
     is_whole = zlib.crc32(sealed[_CODEC_AT:], FORMAT) == int.from_bytes(sealed[3:_CODEC_AT])
     if sealed[2] > FORMAT and not is_whole:  # If all else fits this format, it is the format byte that is damaged.

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from outlast.agent import Agent as Agent
+    from outlast.child import run_agent as run_agent
     from outlast.client import Client as Client
     from outlast.client import Run as Run
     from outlast.client import Status as Status
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from outlast.errors import TurnError as TurnError
     from outlast.errors import UnknownRunError as UnknownRunError
     from outlast.errors import UsageError as UsageError
+    from outlast.payloads import data_converter as data_converter
+    from outlast.plugin import OutlastPlugin as OutlastPlugin
     from outlast.tools.context import Done as Done
     from outlast.tools.context import NotDone as NotDone
     from outlast.tools.context import ToolContext as ToolContext
@@ -27,11 +30,14 @@ if TYPE_CHECKING:
 
 _NAMES = {
     "agent": ["Agent"],
+    "child": ["run_agent"],
     "client": ["Client", "Run", "Status", "Turn"],
     "core.content": ["File", "Image", "Text"],
     "core.events": ["Event"],
     "embedded": ["local"],
     "errors": ["OutlastError", "TurnError", "UnknownRunError", "UsageError"],
+    "payloads": ["data_converter"],
+    "plugin": ["OutlastPlugin"],
     "tools.context": ["Done", "NotDone", "ToolContext", "ToolError"],
     "tools.tool": ["tool"],
     "worker": ["Worker"],

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import getpass
 import logging
+import re
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from outlast.home import home
 from outlast.payloads import data_converter
 from outlast.server.process import Server, ensure_server
 
+Address = str | Temporal | None
 _CONNECT_TIMEOUT_S = 10
 
 
@@ -43,6 +45,8 @@ class Connection:
         except RPCError as error:
             if error.status == RPCStatusCode.NOT_FOUND and "namespace" in error.message.lower():
                 fix = "Create it, or set TEMPORAL_NAMESPACE."
+            elif error.status in (RPCStatusCode.UNAUTHENTICATED, RPCStatusCode.PERMISSION_DENIED):
+                fix = "Check TEMPORAL_API_KEY and TEMPORAL_NAMESPACE."
             else:
                 fix = "Run `outlast server start`." if self.server else "Check that it is up and that you may use it."
             said = one_line(error.message, 200).rstrip(".")
@@ -69,7 +73,26 @@ def _runtime() -> runtime.Runtime:
     return runtime.Runtime(telemetry=runtime.TelemetryConfig(logging=runtime.LoggingConfig(errors, forwarding)))
 
 
-async def connect(address: str | None = None) -> Connection:
+async def connect_plainly(address: str) -> Temporal:
+    """With none of the environment's settings, which are meant for another server."""
+    return await Temporal.connect(address, runtime=_runtime())
+
+
+def _adopt(theirs: Temporal) -> Connection:
+    """The user's client as its plugins left it. They would run again on any worker made from the original."""
+    config = theirs.config(active_config=True)
+    config["plugins"] = []
+    if data_converter(theirs.data_converter) is not theirs.data_converter:
+        raise UsageError(
+            "OUTLAST_PAYLOAD_KEYS is set, but your Temporal client would not encrypt with it. Connect the client with "
+            "`data_converter=outlast.data_converter(YOURS)`, or unset the variable."
+        )
+    return Connection(Temporal(**config), theirs.service_client.config.target_host, None)
+
+
+async def connect(address: Address = None) -> Connection:
+    if isinstance(address, Temporal):
+        return _adopt(address)
     config, server, converter = cluster_config(address), None, data_converter()
     if config is None:
         server = await asyncio.to_thread(ensure_server, home())
@@ -79,12 +102,26 @@ async def connect(address: str | None = None) -> Connection:
         async with asyncio.timeout(_CONNECT_TIMEOUT_S):
             temporal = await Temporal.connect(**config, data_converter=converter, runtime=_runtime())
     except (RuntimeError, ValueError, TimeoutError) as error:
-        cause = "the connection was refused" if "refused" in str(error).lower() else one_line(str(error), 200)
-        raise OutlastError(
-            f"Cannot reach Temporal at {address}: {cause or 'it does not answer'}. "
-            "Check TEMPORAL_ADDRESS (host:port), or unset it to use the local server."
-        ) from None
+        raise OutlastError(f"Cannot reach Temporal at {address}: {_why_unreachable(str(error), config)}") from None
     return Connection(temporal, address, server)
+
+
+def _why_unreachable(error: str, config: dict[str, Any]) -> str:
+    """The SDK gives only the text of a Rust error."""
+    if re.search("Unauthenticated|PermissionDenied|(?i:header)[a-z ]* value|InvalidMetadata", error):
+        return "it does not accept the credentials. Check TEMPORAL_API_KEY and TEMPORAL_NAMESPACE."
+    if "NotValidForName" in error:
+        return "its certificate is for another name. Connect by that name, or set TEMPORAL_TLS_SERVER_NAME to it."
+    if found := re.search(r"InvalidCertificate\((\w+)", error):
+        return f"its certificate is not trusted ({found[1]}). Check it, and TEMPORAL_TLS_SERVER_CA_CERT_PATH."
+    if "InvalidMessage" in error or (config.get("tls") and "handshake eof" in error):
+        return "it does not speak TLS, which an API key turns on. Check the port, or set TEMPORAL_TLS=false."
+    if "refused" not in error.lower() and re.search("get_system_info|AlertReceived|ConnectionReset", error):
+        if not config.get("tls"):
+            return "it closed the connection. If it wants TLS, set TEMPORAL_TLS=true; if not, check TEMPORAL_ADDRESS."
+        return "it closed the connection. Check TEMPORAL_TLS_CLIENT_CERT_PATH and TEMPORAL_TLS_CLIENT_KEY_PATH."
+    cause = "the connection was refused" if "refused" in error.lower() else one_line(error, 200) or "it does not answer"
+    return f"{cause}. Check TEMPORAL_ADDRESS (host:port), or unset it to use the local server."
 
 
 def whoami() -> str:

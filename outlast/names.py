@@ -7,6 +7,8 @@ UID_MEMO = "outlast_uid"
 SEARCH_ATTRIBUTES = ("OutlastAgent", "OutlastState", "OutlastStage")
 WAKE_SIGNAL = "wake"
 """Carries no command: it has the workflow look at the store again."""
+WORKFLOW_TASK_TIMEOUT_S = 5
+"""A task that a worker dies with waits this long. Ours take milliseconds, and one that times out is only repeated."""
 
 
 def queue_of(agent: str) -> str:

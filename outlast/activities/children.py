@@ -17,10 +17,11 @@ from outlast.store.journal import Waiting
 from outlast.store.runs import StoredRun
 
 _INHERITED = ("task_queue", "workspace", "labels", "context", "approve_all", "agent_file", "model")
+_PRIORITY = ("priority", "fairness_key", "fairness_weight")
 
 
 def _record_of(child: Child, parent: RunRecord) -> RunRecord:
-    return child.record.model_copy(update={name: getattr(parent, name) for name in _INHERITED})
+    return child.record.model_copy(update={name: getattr(parent, name) for name in _INHERITED + _PRIORITY})
 
 
 async def news_of_children(host: Host, run: OpenRun, waiting: Waiting) -> dict[str, News]:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from functools import partial
 from typing import Any, get_args
 
 from temporalio import activity
@@ -11,6 +12,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from outlast.activities.children import see_to_children
 from outlast.activities.commit import apply_commands
+from outlast.activities.confinement import OutsideRootError, refuse
 from outlast.activities.files import ready_workspace
 from outlast.activities.gate import pass_gate
 from outlast.activities.host import Host, OpenRun, WrongWorkerError
@@ -21,6 +23,7 @@ from outlast.activities.recovery import check_call, close_lost
 from outlast.activities.tool_call import call_tool
 from outlast.core.cursor import ActivityKind, Commit, Cursor, cursor_of
 from outlast.core.state import Step, StepKind
+from outlast.core.steps import Lost
 from outlast.core.summary import TERMINAL
 from outlast.errors import DamagedError, StoreError
 from outlast.names import ACTIVITY_PREFIX
@@ -108,6 +111,7 @@ def _retire(host: Host, uid: str, job: Job) -> None:
     del host.jobs[uid][job.ticket]
     if not host.jobs[uid]:
         del host.jobs[uid]
+        host.trim(but=uid)
 
 
 async def _carry_out(job: Job, run_id: str, uid: str, version: int) -> Cursor:
@@ -119,14 +123,24 @@ async def _carry_out(job: Job, run_id: str, uid: str, version: int) -> Cursor:
     if step and step.attempt is None:
         with suppress(HaltedError):
             async with job.slot(job.host.slots, f"a free slot on worker {job.host.name}"):
-                await ready_workspace(job.host, run, step, job.pulse.waiting_on)
-                if job.ticket in run.journal.state.steps:
-                    await _CARRY_OUT[step.kind](job, step)
+                await _in_workspace(job, step)
     elif step and step.attempt and step.attempt.claimed_ms < job.claim.claimed_ms:
         # Temporal gave this step out before. The reverse order would make this job the one that was given up on.
         job.pulse.operation, job.pulse.phase = "recovery", "closing"
         await close_lost(job.host, run, {step.attempt.step: "worker_lost"})
     return _cursor(job.host, run, job.tickets_before)
+
+
+async def _in_workspace(job: Job, step: Step) -> None:
+    try:
+        job.host.workspace(job.run.record)
+        await ready_workspace(job.host, job.run, step, job.pulse.waiting_on)
+        if job.ticket in job.run.journal.state.steps:
+            await _CARRY_OUT[step.kind](job, step)
+    except OutsideRootError as error:
+        await job.run.journal.transact(partial(refuse, error=error), job.pulse.waiting_on)
+        if job.attempt:
+            await job.end(Lost("workspace", str(error), over=True))
 
 
 def _cursor(host: Host, run: OpenRun, after_ticket: int | None) -> Cursor:

@@ -156,7 +156,7 @@ async def _apart(function: Callable[..., T], host: Host, run: OpenRun, *args: An
 
 
 def _placed(host: Host, run: OpenRun) -> RunRecord:
-    return run.record.model_copy(update={"workspace": run.record.workspace or os.getcwd()})
+    return run.record.model_copy(update={"workspace": str(host.workspace(run.record))})
 
 
 def _has_workspace(host: Host, run: OpenRun) -> bool:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from outlast.activities.confinement import workspace_of
+from outlast.activities.slots import Slots
 from outlast.agent import Bindings
 from outlast.core.base import MIB
 from outlast.core.content import Message
@@ -26,8 +28,8 @@ if TYPE_CHECKING:
     from outlast.activities.job import Job
 
 STEPS_AT_ONCE = 2000
-_OPENS_PER_EVICTION = 50
-_CACHED_BYTES = 128 * MIB
+CACHED_BYTES = 128 * MIB
+_RUNS_PER_TRIM = 40
 _CACHED_RUNS = 2000
 _MIN_SECRET_CHARS = 8
 
@@ -68,7 +70,7 @@ class OpenRun:
 
     @property
     def hydrated_bytes(self) -> int:
-        return sum(size_bytes for _, _, size_bytes in self.hydrated.values())
+        return sum(size_bytes for _, _, size_bytes in list(self.hydrated.values()))
 
     @property
     def stored(self) -> StoredRun:
@@ -113,25 +115,27 @@ class Host:
     """By run uid and ticket."""
     stragglers: set[asyncio.Task[None]] = field(default_factory=set)
     """Each waits for a tool that was told to stop and has not."""
-    slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(STEPS_AT_ONCE))
+    slots: Slots = field(default_factory=lambda: Slots(STEPS_AT_ONCE))
+    cache_bytes: int = CACHED_BYTES
+    workspace_root: Path | None = None
+    tripwire: Callable[["Job", bool], None] | None = None
+    """For `outlast.testing`: called once a step's start is stored, and with True before its end is."""
     recovering: dict[str, asyncio.Event] = field(default_factory=dict)
     _runs: OrderedDict[str, OpenRun] = field(default_factory=OrderedDict)
-    _opens: int = 0
-    _model_slots: dict[tuple[str, str | None, int], asyncio.Semaphore] = field(default_factory=dict)
+    _trims_put_off: int = 0
+    _model_slots: dict[tuple[str, str | None, int], Slots] = field(default_factory=dict)
 
-    def slots_of(self, model: ModelSpec) -> asyncio.Semaphore:
+    def slots_of(self, model: ModelSpec) -> Slots:
         """Shared by all agents that give one model the same cap."""
-        cap = model.max_concurrent or STEPS_AT_ONCE
-        return self._model_slots.setdefault((model.name, model.base_url, cap), asyncio.Semaphore(cap))
+        cap = model.max_concurrent or self.slots.count
+        return self._model_slots.setdefault((model.name, model.base_url, cap), Slots(cap))
 
     async def open(self, run_id: str, uid: str, version: int = 0) -> OpenRun:
         """The run, at `version` or later."""
         run = self._runs.get(uid) or await self._load(run_id, uid)
         self._runs[uid] = run
         self._runs.move_to_end(uid)
-        self._opens += 1
-        if self._opens % _OPENS_PER_EVICTION == 0:
-            self._evict(but=uid)
+        self.trim(but=uid)
         self.incarnation.hold(run.record.task_queue, uid, run_id)
         if run.journal.state.version < max(version, 1) and (await run.journal.refresh()).version < version:
             raise DamagedError(
@@ -157,10 +161,20 @@ class Host:
         run = OpenRun(Journal(stored, agent.spec, self.observer), agent, root)
         return self._runs.get(uid, run)
 
-    def _evict(self, but: str) -> None:
-        size_bytes = sum(run.journal.size_bytes + run.hydrated_bytes for run in self._runs.values())
+    def cached(self) -> tuple[int, int]:
+        """How many runs, and their bytes. Safe from any thread."""
+        runs = list(self._runs.values())
+        return len(runs), sum(run.journal.size_bytes + run.hydrated_bytes for run in runs)
+
+    def trim(self, but: str = "") -> None:
+        """Evict the runs used longest ago. Measuring takes a pass over all, so a long cache does it rarely."""
+        self._trims_put_off += 1
+        if self._trims_put_off * _RUNS_PER_TRIM < len(self._runs):
+            return
+        self._trims_put_off = 0
+        _, size_bytes = self.cached()
         for uid, run in list(self._runs.items()):
-            if size_bytes <= _CACHED_BYTES and len(self._runs) < _CACHED_RUNS:
+            if size_bytes <= self.cache_bytes and len(self._runs) < _CACHED_RUNS:
                 break
             if uid not in self.jobs and uid != but:
                 size_bytes -= run.journal.size_bytes + run.hydrated_bytes
@@ -170,11 +184,15 @@ class Host:
     def forget(self, uid: str) -> None:
         self._runs.pop(uid, None)
 
+    def workspace(self, record: RunRecord) -> Path:
+        """Raises `OutsideRootError`."""
+        return workspace_of(record, self.workspace_root)
+
     def context(self, run: OpenRun, call: str, reporter: Reporter, **private: Any) -> ToolContext:
         record = run.record
         return ToolContext(
             run_id=record.run,
-            workspace=Path(record.workspace) if record.workspace else Path.cwd(),
+            workspace=self.workspace(record),
             deps=self.deps,
             context=record.context,
             idempotency_key=f"{record.uid}-{call}",

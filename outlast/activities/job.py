@@ -16,6 +16,7 @@ from outlast.activities.errand import Errand
 from outlast.activities.files import transact_with_files
 from outlast.activities.host import Host, OpenRun
 from outlast.activities.pulse import Pulse
+from outlast.activities.slots import Slots
 from outlast.core.change import Change
 from outlast.core.events import timestamp
 from outlast.core.state import Attempt, State
@@ -96,15 +97,13 @@ class Job:
                 await asyncio.wait([self.halted], timeout=min(left_ms / 1000, 5))  # The wall clock may jump.
 
     @asynccontextmanager
-    async def slot(self, slots: asyncio.Semaphore, owner: str) -> AsyncIterator[None]:
-        if slots.locked():
-            self.pulse.phase, taking = "waiting", asyncio.ensure_future(slots.acquire())
+    async def slot(self, slots: Slots, owner: str) -> AsyncIterator[None]:
+        if not (taking := slots.take(self.run.record)).done():
+            self.pulse.phase = "waiting"
             with self.pulse.waiting_on(owner):
                 await self.wait_for(taking)
             if taking.cancel():
                 raise HaltedError
-        else:
-            await slots.acquire()
         try:
             yield
         finally:
@@ -125,6 +124,8 @@ class Job:
             self.attempt = await self.run.journal.transact(rule, self.pulse.waiting_on)
         if self.attempt is None:
             raise HaltedError
+        if self.host.tripwire:
+            self.host.tripwire(self, False)
         return self.attempt
 
     def scope(self) -> AbstractContextManager[object]:
@@ -172,6 +173,8 @@ class Job:
             advance(change)
             return change.base.head.tickets
 
+        if self.host.tripwire:
+            self.host.tripwire(self, True)
         self.pulse.phase = "storing"
         if self.changes is None:
             self.tickets_before = await self.run.journal.transact(rule, self.pulse.waiting_on)

@@ -11,6 +11,7 @@ from outlast.cli.screen import err, out
 from outlast.cli.serving import Service, attend, introduce
 from outlast.client import Client, Run
 from outlast.client.client import checked_id, new_record
+from outlast.client.priority import with_priority
 from outlast.client.sending import MessageConflictError, was_sent
 from outlast.core.commands import Command
 from outlast.core.state import RunRecord
@@ -27,6 +28,9 @@ _OPTIONS = {
     "model": "model",
     "approve_all": "yes",
     "task_queue": "task_queue",
+    "priority": "priority",
+    "fairness_key": "fairness_key",
+    "fairness_weight": "fairness_weight",
 }
 """Fields of the record, and the options that set them."""
 
@@ -122,6 +126,7 @@ async def start(args: Namespace) -> int:
     queue, workspace = inputs.task_queue(args.task_queue), args.workspace and inputs.absolute(args.workspace)
     context, labels = inputs.context(args.context), inputs.labels(args.label)
     record = new_record(name, args.id, queue or queue_of(name), workspace or None, context, labels)
+    record = with_priority(record, args.priority, args.fairness_key, args.fairness_weight)
     command = inputs.message(args.prompt, args.attach, _FIRST_MESSAGE)
     async with opened() as client:
         handle, _ = await _begin(client, record, command, args)
@@ -149,7 +154,8 @@ async def worker(args: Namespace) -> int:
     from outlast.worker.signals import stop_signals
 
     agents = [Agent.from_file(each) for each in args.agent]
-    serving = Worker(*agents, name=args.name, task_queue=inputs.task_queue(args.task_queue), grace=args.grace)
+    options = {name: getattr(args, name) for name in ("name", "grace", "slots", "cache_mb", "workspace_root", "health")}
+    serving = Worker(*agents, task_queue=inputs.task_queue(args.task_queue), **options)
     last_words, signals = "Start a worker again, and its runs go on.", []
 
     def stop(number: int) -> None:

@@ -6,18 +6,17 @@ from datetime import timedelta
 from temporalio.client import WorkflowExecutionDescription
 from temporalio.service import RPCError, RPCStatusCode
 
-from outlast.connection import Connection, connect
+from outlast.client.priority import priority_of
+from outlast.connection import Address, Connection, connect
 from outlast.core.state import RunRecord
-from outlast.names import UID_MEMO, WORKFLOW_TYPE
+from outlast.names import UID_MEMO, WORKFLOW_TASK_TIMEOUT_S, WORKFLOW_TYPE
 from outlast.store.base import Store
 
 RPC_TIMEOUT = timedelta(seconds=10)
-_WORKFLOW_TASK_TIMEOUT = timedelta(seconds=5)
-"""A task that a worker dies with waits this long. Ours take milliseconds, and one that times out is only repeated."""
 
 
 class Backend:
-    def __init__(self, store: Store, address: str | None = None) -> None:
+    def __init__(self, store: Store, address: Address = None) -> None:
         self.store = store
         self._address = address
         self._connection: Connection | None = None
@@ -39,7 +38,8 @@ class Backend:
                 id=record.run,
                 task_queue=record.task_queue,
                 memo={UID_MEMO: record.uid},
-                task_timeout=_WORKFLOW_TASK_TIMEOUT,
+                task_timeout=timedelta(seconds=WORKFLOW_TASK_TIMEOUT_S),
+                priority=priority_of(record),
                 start_signal=name,
                 start_signal_args=[{"id": command_id, "stored": True}],
                 static_summary=f"Agent `{record.agent}`",

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 
 from outlast.client.backend import Backend
 from outlast.client.listing import list_runs
+from outlast.client.priority import with_priority
 from outlast.client.run import Run, Turn, make_command
 from outlast.client.sending import ConflictError, deliver, earlier_sending, with_blobs_stored
 from outlast.client.status import Status
+from outlast.connection import Address
 from outlast.core.base import ID_PATTERN, MIB
 from outlast.core.commands import Command
 from outlast.core.content import File, Image, Message
@@ -40,9 +42,10 @@ class Client:
         self._backend = backend
 
     @classmethod
-    async def connect(cls, address: str | None = None, *, store: str | None = None) -> Self:
+    async def connect(cls, address: Address = None, *, store: str | None = None) -> Self:
         """Use the cluster at `address` or in Temporal's client configuration; with neither, the local server.
 
+        `address` may be a Temporal client of your own, whose data converter and interceptors are then used.
         `store` stands in for OUTLAST_STORE. It must be the store that the workers use.
         """
         client = cls(Backend(await off_loop(open_store, store), address))
@@ -81,25 +84,26 @@ class Client:
         workspace: str | os.PathLike[str] | None = None,
         labels: Mapping[str, str] | None = None,
         task_queue: str | None = None,
+        priority: int | None = None,
+        fairness_key: str | None = None,
+        fairness_weight: float | None = None,
     ) -> Turn:
         """Start a run or continue one. Returns once the message is durable.
 
-        With a `command_id`, sending again is safe and returns the same turn. `context`, `workspace`, `labels` and
-        `task_queue` are fixed when the run is created; giving a different one later is an error. `history`, in Chat
+        With a `command_id`, sending again is safe and returns the same turn. `context` and the options after it
+        are fixed when the run is created; giving a different one later is an error. `history`, in Chat
         Completions form, goes before the first message of a new run.
         """
         earlier = _from_chat(history) if history else ()
         command = make_command("send", command_id, by, text=message, attachments=tuple(attachments), history=earlier)
         name = agent.strip() if isinstance(agent, str) else agent.name
         wanted = new_record(name, run, task_queue or self._queue_for(name), workspace, context, labels)
+        wanted = with_priority(wanted, priority, fairness_key, fairness_weight)
         await self._backend.connection()
         stored = await off_loop(StoredRun.create, self._backend.store, wanted)
         given = {"agent": name, "context": context, "workspace": workspace, "labels": labels, "task_queue": task_queue}
-        for field in (field for field, value in given.items() if value is not None):
-            if getattr(stored.record, field) != getattr(wanted, field):
-                raise ConflictError(
-                    f"Run {wanted.run} exists with another {field}, which cannot change. Use a new run id."
-                )
+        order = {"priority": priority, "fairness_key": fairness_key, "fairness_weight": fairness_weight}
+        check_same(stored.record, wanted, [field for field, value in (given | order).items() if value is not None])
         turn = await self._deliver(stored, command, may_be_repeat=command_id is not None)
         if not isinstance(agent, str):
             turn._parse = agent._bindings.parse_output
@@ -160,6 +164,12 @@ def _from_chat(history: Sequence[Mapping[str, Any]]) -> tuple[Message, ...]:
     from outlast.models.history import from_chat
 
     return from_chat(history)
+
+
+def check_same(record: RunRecord, wanted: RunRecord, fields: Sequence[str]) -> None:
+    for field in fields:
+        if getattr(record, field) != getattr(wanted, field):
+            raise ConflictError(f"Run {wanted.run} exists with another {field}, which cannot change. Use a new run id.")
 
 
 def checked_id(run: str) -> str:

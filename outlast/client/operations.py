@@ -111,6 +111,10 @@ async def _report(backend: Backend, info: PendingActivityInfo) -> Report | None:
         report = Report.model_validate((await converter.decode(info.heartbeat_details.payloads))[0])
     except ValidationError:
         return None
+    except KeyError:  # The worker has a codec of the user's own, so only the time of the heartbeat can be read.
+        operation = cast(Operation, info.activity_type.name.removeprefix(ACTIVITY_PREFIX))
+        alive = _before_first_beat(operation, "steps", info.last_heartbeat_time.ToMilliseconds())
+        return alive.model_copy(update={"phase": "running", "subphase": "its reports need the worker's codec"})
     if not info.HasField("last_heartbeat_time") or info.last_heartbeat_time == info.last_started_time:
         return report
     shift_ms = info.last_heartbeat_time.ToMilliseconds() - report.heartbeat_at_ms

@@ -111,14 +111,21 @@ def no_workflow(run: str) -> str:
     return f"Temporal has no open workflow for it. `outlast resume {run}` starts one."
 
 
+async def _memo(description: WorkflowExecutionDescription, name: str, default: Any) -> Any:
+    try:
+        return await description.memo_value(name, default)
+    except KeyError:  # The worker has a codec of the user's own. The store still tells all but this.
+        return default
+
+
 async def parked_because(description: WorkflowExecutionDescription | None, record: RunRecord) -> str | None:
     """Why the workflow has stopped trying, if it has. The store cannot say: it may be what is wrong."""
     if description is None or not is_open(description):
         return None
-    if description.workflow_type != WORKFLOW_TYPE or await description.memo_value(UID_MEMO, record.uid) != record.uid:
+    if description.workflow_type != WORKFLOW_TYPE or await _memo(description, UID_MEMO, record.uid) != record.uid:
         return (
             f"The open workflow {record.run} belongs to another store or program. Use another run id, or end it "
             f"with `temporal workflow terminate -w {record.run}` and resume this run."
         )
-    shown = await description.memo_value(MEMO, None)
+    shown = await _memo(description, MEMO, None)
     return shown.get("problem") if isinstance(shown, dict) else None

@@ -60,6 +60,9 @@ class RunRecord(Value):
     workspace: str | None = None
     labels: dict[str, str] = {}
     context: dict[str, Any] = {}
+    priority: int | None = None
+    fairness_key: str | None = None
+    fairness_weight: float | None = None
     approve_all: bool = False
     agent_file: str | None = None
     """With `model`, what `outlast resume` loads again. No worker acts on either."""

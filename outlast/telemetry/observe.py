@@ -12,6 +12,8 @@ from outlast.telemetry.logs import stamp_records, step_ids
 from outlast.telemetry.settings import is_wanted
 
 if TYPE_CHECKING:
+    from opentelemetry.metrics import Meter
+
     from outlast.telemetry.recorder import Recorder
 
 Reports = Callable[[], Iterable[tuple[RunRecord, Report]]]
@@ -23,14 +25,15 @@ _log = logging.getLogger("outlast")
 class Telemetry:
     """Nothing that goes wrong here may stop a worker or a step."""
 
-    def __init__(self, private: bool, reports: Reports) -> None:
+    def __init__(self, private: bool, reports: Reports, scraped: "Meter | None" = None) -> None:
+        """`scraped` gets the metrics too, for the worker's own Prometheus endpoint."""
         stamp_records()
         self._recorder: Recorder | None = None
-        if is_wanted():
+        if scraped or is_wanted():
             try:
                 from outlast.telemetry import recorder
 
-                self._recorder = recorder.Recorder(private, reports)
+                self._recorder = recorder.Recorder(private, reports, scraped)
             except Exception as error:
                 _log.warning("Telemetry is off, because it cannot be set up: %s. Check the OTEL_* variables.", error)
         self.observer: Observer | None = self._recorder.observe if self._recorder else None

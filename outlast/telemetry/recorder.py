@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from opentelemetry.metrics import Meter
+
 from outlast.core.change import Change
 from outlast.core.events import Event
 from outlast.core.progress import Report
@@ -16,7 +18,7 @@ from outlast.store.runs import StoredRun
 from outlast.telemetry import providers
 from outlast.telemetry.ends import Disclosure, ends_in
 from outlast.telemetry.metrics import Metrics
-from outlast.telemetry.settings import wants_content
+from outlast.telemetry.settings import is_wanted, wants_content
 from outlast.telemetry.spans import OpenSpan, Spans
 
 MAX_WAITING_CHANGES = 2048
@@ -26,10 +28,12 @@ _log = logging.getLogger("outlast")
 
 
 class Recorder:
-    def __init__(self, private: bool, reports: Callable[[], Iterable[tuple[RunRecord, Report]]]) -> None:
-        tracer, meter = providers.find()
+    def __init__(
+        self, private: bool, reports: Callable[[], Iterable[tuple[RunRecord, Report]]], scraped: Meter | None = None
+    ) -> None:
+        tracer, meter = providers.find() if is_wanted() else (None, None)
         self._spans = Spans(tracer) if tracer else None
-        self._metrics = Metrics(meter) if meter else None
+        self._metrics = [Metrics(each) for each in (meter, scraped) if each]
         self._shown: Disclosure = "private" if private else "content" if wants_content() else "usual"
         self._reports = reports
         self._changes: queue.SimpleQueue[tuple[StoredRun, Change, Sequence[Event]] | None] = queue.SimpleQueue()
@@ -74,18 +78,18 @@ class Recorder:
                     self._record(*waiting)
 
     def _sample(self, reports: Callable[[], Iterable[tuple[RunRecord, Report]]]) -> None:
-        if self._metrics:
+        for metrics in self._metrics:
             with self._contained():
-                self._metrics.sample(reports())
+                metrics.sample(reports())
 
     def _record(self, stored: StoredRun, change: Change, events: Sequence[Event]) -> None:
         def spec_of(digest: str) -> AgentSpec:
             return change.spec if digest == change.spec.digest else stored.spec(digest)
 
         for end in ends_in(stored.record, change, events, spec_of, self._shown):
-            if self._metrics:
+            for metrics in self._metrics:
                 with self._contained():
-                    self._metrics.count(end)
+                    metrics.count(end)
             if self._spans:
                 with self._contained():
                     self._spans.make(end)

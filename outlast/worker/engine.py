@@ -11,7 +11,7 @@ from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest, ListSearchAttributesRequest
 from temporalio.client import Client as Temporal
 from temporalio.service import RPCError, RPCStatusCode
-from temporalio.worker import PollerBehaviorAutoscaling, UnsandboxedWorkflowRunner
+from temporalio.worker import Interceptor, PollerBehaviorAutoscaling, UnsandboxedWorkflowRunner
 from temporalio.worker import Worker as TemporalWorker
 
 from outlast.activities.definitions import define_activities
@@ -26,6 +26,7 @@ from outlast.server.process import ensure_server, was_killed
 from outlast.store.base import off_loop
 from outlast.store.served import announce
 from outlast.worker.boot import find_leftovers, recover
+from outlast.worker.requests import request_activities
 from outlast.workflows.run import RunWorkflow
 
 _SLOTS = 50_000
@@ -40,9 +41,9 @@ _log = logging.getLogger("outlast")
 
 
 class Engine:
-    def __init__(self, host: Host, connection: Connection) -> None:
+    def __init__(self, host: Host, connection: Connection, interceptors: Sequence[Interceptor] = ()) -> None:
         self.host = host
-        self._connection = connection
+        self._connection, self._interceptors = connection, interceptors
         self._workers: dict[str, TemporalWorker] = {}
         self._chores: set[asyncio.Task[Any]] = set()
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -87,7 +88,8 @@ class Engine:
             identity=f"{self.host.name}/{self.host.incarnation.id}",
             build_id="outlast",  # The default is a hash of every loaded module, which takes a long time.
             workflows=[RunWorkflow],
-            activities=define_activities(self.host),
+            activities=[*define_activities(self.host), *request_activities(self.host)],
+            interceptors=self._interceptors,
             workflow_runner=UnsandboxedWorkflowRunner(),  # No user code runs in the workflow.
             max_concurrent_activities=_SLOTS,
             max_concurrent_workflow_tasks=_WORKFLOW_TASKS,

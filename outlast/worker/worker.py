@@ -6,17 +6,21 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
+from temporalio.worker import Interceptor
 
 from outlast.activities.host import Host
+from outlast.activities.job import Job
+from outlast.activities.slots import Slots
 from outlast.agent import Agent
-from outlast.connection import connect
+from outlast.connection import Address, connect
 from outlast.core.progress import Report, duration
 from outlast.core.spec import Seconds
 from outlast.core.state import RunRecord
@@ -29,6 +33,7 @@ from outlast.store.base import open_store
 from outlast.telemetry.observe import Telemetry
 from outlast.tools.guard import Guard
 from outlast.worker.engine import Engine, wake
+from outlast.worker.settings import read_settings
 from outlast.worker.signals import stop_signals
 
 T = TypeVar("T")
@@ -46,9 +51,15 @@ class Worker:
         deps: What tools get as `ctx.deps`. It is never stored.
         name: How logs name this worker. By default, OUTLAST_WORKER_NAME or the host's name.
         grace: How long running writes may take to finish when the worker is stopped.
-        address: Stands in for TEMPORAL_ADDRESS.
+        address: Stands in for TEMPORAL_ADDRESS. It may be a Temporal client of your own.
         store: Stands in for OUTLAST_STORE.
+        slots: How many steps may run at once. By default, OUTLAST_WORKER_SLOTS or 2,000.
+        cache_mb: The most to keep of conversations that no step is using. By default, OUTLAST_WORKER_CACHE_MB or 128.
+        workspace_root: A folder that every run's workspace must be in. By default, OUTLAST_WORKSPACE_ROOT or none.
+        health: A port or HOST:PORT for /healthz, /readyz and /metrics. By default, OUTLAST_HEALTH or none.
     """
+
+    _read_settings = staticmethod(read_settings)
 
     def __init__(
         self,
@@ -57,8 +68,12 @@ class Worker:
         task_queue: str | None = None,
         name: str | None = None,
         grace: float | str = 25,
-        address: str | None = None,
+        address: Address = None,
         store: str | None = None,
+        slots: int | None = None,
+        cache_mb: int | None = None,
+        workspace_root: str | os.PathLike[str] | None = None,
+        health: int | str | None = None,
     ) -> None:
         if not all(isinstance(agent, Agent) for agent in agents):
             raise UsageError("A worker takes `Agent` objects. Load a file with `Agent.from_file(path)`.")
@@ -72,6 +87,10 @@ class Worker:
         self.name = one_line(name or os.environ.get("OUTLAST_WORKER_NAME") or socket.gethostname(), 64)
         self._first = [(task_queue or queue_of(agent.name), agent) for agent in agents]
         self._deps, self._address, self._store_url = deps, address, store
+        self._settings = self._read_settings(slots, cache_mb, workspace_root, health)
+        self._interceptors: Sequence[Interceptor] = ()
+        self._home: Path | None = None
+        self._tripwire: Callable[[Job, bool], None] | None = None
         self._thread: threading.Thread | None = None
         self._started: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._stop: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -135,18 +154,27 @@ class Worker:
     async def _start(self, app_loop: asyncio.AbstractEventLoop, closing: ExitStack) -> None:
         store = open_store(self._store_url)
         closing.callback(store.close)
-        connection, incarnation = await connect(self._address), Incarnation(home())
+        connection, incarnation = await connect(self._address), Incarnation(self._home or home())
         private = os.environ.get("OUTLAST_PRIVATE", "").strip().lower() not in ("", "0", "false", "no")
         guard, woken = Guard(incarnation.id), partial(wake, connection.temporal)
         host = Host(store, self.name, incarnation, guard, self._deps, private, app_loop, woken)
-        telemetry = Telemetry(private, partial(_reports, host))
+        settings, health = self._settings, None
+        host.slots, host.cache_bytes = Slots(settings.slots), settings.cache_bytes
+        host.workspace_root, host.tripwire = settings.workspace_root, self._tripwire
+        closing.callback(lambda: incarnation.close(still_acting=bool(host.stragglers or host.jobs)))
+        if settings.health:
+            from outlast.worker.health import Health
+
+            closing.callback((health := Health(settings.health, host, connection.temporal)).close)
+        telemetry = Telemetry(private, partial(_reports, host), health.meter if health else None)
         host.observer, host.scope = telemetry.observer, telemetry.scope
         closing.callback(telemetry.close)
-        closing.callback(lambda: incarnation.close(still_acting=bool(host.stragglers or host.jobs)))
         closing.callback(guard.close)
-        self._engine = Engine(host, connection)
+        self._engine = Engine(host, connection, self._interceptors)
         await self._engine.start()
         await self._engine.serve([(queue, agent._bindings) for queue, agent in self._first])
+        if health:
+            health.is_serving = True
 
     async def _work(self) -> None:
         engine = self._engine

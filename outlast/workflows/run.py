@@ -19,6 +19,7 @@ from outlast.core.summary import TERMINAL
 from outlast.names import ACTIVITY_PREFIX, WORKFLOW_TYPE
 from outlast.workflows.display import Display, as_text
 from outlast.workflows.family import Family
+from outlast.workflows.request import Request, is_request
 from outlast.workflows.signals import MAX_SIGNAL_BYTES, read_signal
 
 _HISTORY_EVENTS = 1000
@@ -41,7 +42,9 @@ class _Committing:
 @workflow.defn(name=WORKFLOW_TYPE)
 class RunWorkflow:
     @workflow.init
-    def __init__(self, start: dict[str, Any]) -> None:
+    def __init__(self, start: Any = None) -> None:
+        self._request = Request(start, self._start, self._cancel)
+        start = {"uid": ""} if is_request(start) else start
         self._uid: str = start["uid"]
         self._cursor = Cursor(version=start.get("version", 0))
         self._agent = ""
@@ -56,13 +59,20 @@ class RunWorkflow:
         self._display = Display()
 
     @workflow.run
-    async def run(self, start: dict[str, Any]) -> dict[str, Any]:
+    async def run(self, start: Any = None) -> dict[str, Any]:
+        if is_request(start):
+            self._uid, message = await self._request.begin(start)
+            self._inbox.insert(0, Signal(id=message))  # It goes before the signals that have come meanwhile.
         while True:
             if self._is_idle() and not self._problem:
                 if self._cursor.state in TERMINAL and not self._woken:
-                    return {"state": self._cursor.state, "version": self._cursor.version}
+                    if self._request.needs_answer:
+                        await self._request.read_answer()
+                        continue  # A signal may have come meanwhile.
+                    return self._request.conclude({"state": self._cursor.state, "version": self._cursor.version})
                 if self._history_is_long():
-                    workflow.continue_as_new({"uid": self._uid, "version": self._cursor.version})
+                    asked = {"asked": self._request.message} if self._request.message else {}
+                    workflow.continue_as_new({"uid": self._uid, "version": self._cursor.version} | asked)
                 self._woken |= self._cursor.state == "running"
             if self._woken:
                 self._commit()
@@ -72,8 +82,11 @@ class RunWorkflow:
                     self._display.show(self._cursor, self._agent, self._problem)
                     await self._family.tell(self._cursor)
             except asyncio.CancelledError:
-                self._revive = True
-                self._enqueue(Signal(id=f"cancel-{workflow.info().run_id}", name="cancel"))
+                self._cancel()
+
+    def _cancel(self) -> None:
+        self._revive = True
+        self._enqueue(Signal(id=f"cancel-{workflow.info().run_id}", name="cancel"))
 
     async def _wait(self) -> None:
         is_parked_on_children = self._cursor.state == "waiting_children" and self._is_idle()

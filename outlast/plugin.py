@@ -1,0 +1,121 @@
+"""`OutlastPlugin`: serves agents for as long as the user's own Temporal worker runs."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from temporalio import activity
+from temporalio.plugin import SimplePlugin
+from temporalio.worker import Worker as TemporalWorker
+from temporalio.worker import WorkerConfig, WorkflowRunner
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
+
+from outlast.agent import Agent
+from outlast.errors import UsageError
+from outlast.names import ACTIVITY_PREFIX
+from outlast.worker import Worker
+
+
+class OutlastPlugin(SimplePlugin):
+    """Give it to a Temporal worker, or to the client that workers are made from. It takes the arguments of `Worker`.
+
+    The agents are served with the worker's connection, data converter and interceptors, but on task queues and an event
+    loop of their own. Temporal's SDK sends a worker's heartbeats from the loop that it runs on, so on the
+    application's loop a tool that blocks would have every step given up for lost.
+    """
+
+    def __init__(
+        self,
+        *agents: Agent,
+        deps: Any = None,
+        task_queue: str | None = None,
+        name: str | None = None,
+        grace: float | str = 25,
+        store: str | None = None,
+        slots: int | None = None,
+        cache_mb: int | None = None,
+        workspace_root: str | os.PathLike[str] | None = None,
+        health: int | str | None = None,
+    ) -> None:
+        super().__init__("outlast", workflow_runner=_passing_through)
+        self._make = partial(
+            Worker,
+            *agents,
+            deps=deps,
+            task_queue=task_queue,
+            name=name,
+            grace=grace,
+            store=store,
+            slots=slots,
+            cache_mb=cache_mb,
+            workspace_root=workspace_root,
+            health=health,
+        )
+        self._queues = {queue for queue, _ in self._make()._first}
+        self._serving: Worker | None = None
+        self._hosts = 0
+        """How many Temporal workers run with it. They share one set of agents."""
+        self._lock = asyncio.Lock()
+
+    def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
+        if config.get("task_queue") in self._queues:
+            raise UsageError(
+                f"The agents need the task queue {config.get('task_queue')} to themselves. "
+                "Give the plugin or the Temporal worker another `task_queue`."
+            )
+        if not (config.get("workflows") or config.get("activities") or config.get("nexus_service_handlers")):
+            config["activities"] = [_nothing]
+        return super().configure_worker(config)
+
+    async def run_worker(self, worker: TemporalWorker, next: Callable[[TemporalWorker], Awaitable[None]]) -> None:
+        try:
+            serving = await self._join(worker)
+        except BaseException:
+            await asyncio.gather(worker.shutdown(), next(worker))  # `shutdown` hangs on a worker that has never run.
+            raise
+        watching = asyncio.create_task(_stop_with(serving, worker))
+        try:
+            await next(worker)
+        finally:
+            watching.cancel()
+            await self._leave(serving)
+
+    async def _join(self, worker: TemporalWorker) -> Worker:
+        async with self._lock:
+            if self._serving is None:
+                serving = self._make(address=worker.client)
+                serving._interceptors = worker.config(active_config=True).get("interceptors", ())
+                self._serving = await serving.__aenter__()
+            self._hosts += 1
+            return self._serving
+
+    async def _leave(self, serving: Worker) -> None:
+        async with self._lock:
+            self._hosts -= 1
+            if not self._hosts:
+                self._serving = None
+                await serving.__aexit__(None, None, None)
+
+
+async def _stop_with(serving: Worker, worker: TemporalWorker) -> None:
+    """A process whose agents have failed must not go on looking healthy. Leaving `serving` raises the reason."""
+    with suppress(Exception):
+        await serving._until_ended()
+    await worker.shutdown()
+
+
+def _passing_through(runner: WorkflowRunner | None) -> WorkflowRunner:
+    """So that a workflow's file may also define tools and agents, and no sandbox has to load Outlast again."""
+    runner = runner or SandboxedWorkflowRunner()
+    if isinstance(runner, SandboxedWorkflowRunner):
+        return replace(runner, restrictions=runner.restrictions.with_passthrough_modules("outlast"))
+    return runner
+
+
+@activity.defn(name=ACTIVITY_PREFIX + "nothing")
+async def _nothing() -> None:
+    """Temporal refuses a worker that has nothing of its own to run."""

@@ -1,0 +1,299 @@
+"""Testing an agent: its real tools and policies on a real Temporal server, with a script for a model, and crashes.
+
+async with rehearse(agent, [call("refund", order="A-17"), "Refunded."]) as rehearsal:
+    rehearsal.crash(at="refund")
+    status = await rehearsal.send("It came broken")
+    assert status.state == "waiting_resolution"
+"""
+
+import asyncio
+import atexit
+import copy
+import functools
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, cast
+from urllib.parse import quote
+
+from temporalio.client import Client as Temporal
+
+from outlast.activities.job import Job
+from outlast.agent import Agent, Bindings
+from outlast.agent.models import all_models
+from outlast.client import Client, Run, Status
+from outlast.connection import connect_plainly
+from outlast.core.content import Reply
+from outlast.errors import UsageError
+from outlast.models import ScriptedModel, call
+from outlast.models.base import Delta, ModelError, ModelRequest
+from outlast.models.scripted import Script
+from outlast.server.process import ensure_server
+from outlast.worker import Worker
+from outlast.worker.settings import Settings
+
+__all__ = ["Rehearsal", "call", "rehearse"]
+
+_KEEPER = """
+import pathlib, shutil, sys
+sys.stdin.read()
+from outlast.server.process import stop_server
+stop_server(pathlib.Path(sys.argv[1]))
+shutil.rmtree(sys.argv[1], ignore_errors=True)
+"""
+_starting = threading.Lock()
+
+
+@asynccontextmanager
+async def rehearse(
+    agent: Agent,
+    script: Script | Mapping[str, Script] | None = None,
+    *,
+    deps: Any = None,
+    workspace: str | os.PathLike[str] | None = None,
+    timeout_s: float = 60,
+) -> AsyncIterator["Rehearsal"]:
+    """Serve `agent` for one test, with a store of its own. No cluster or store that the environment names is used.
+
+    Args:
+        script: Stands in for all the agent's models: a list of replies or a function, as for `ScriptedModel`. With
+            sub-agents, a dict of scripts by agent name. With none, the agent's own models are called.
+        deps: What tools get as `ctx.deps`. It lives through crashes, as a real database would.
+        workspace: By default, an empty folder that is removed afterwards.
+        timeout_s: How long `send` and `wait` wait before they fail the test.
+    """
+    if not isinstance(agent, Agent):
+        raise UsageError("`rehearse` takes an `Agent`. Load a file with `Agent.from_file(path)`.")
+    requests: list[ModelRequest] = []
+    if script is not None:
+        scripts = script if isinstance(script, Mapping) else {agent.name: script}
+        if unknown := scripts.keys() - (names := _names(agent._bindings)):
+            raise UsageError(f"There is no agent {min(unknown)} to script. Use {', '.join(sorted(names))}.")
+        agent = copy.copy(agent)
+        agent._bindings = _scripted(agent._bindings, scripts, requests)
+    temporal = await connect_plainly(await asyncio.to_thread(_server_address))
+    with tempfile.TemporaryDirectory(prefix="outlast-test-", ignore_cleanup_errors=True) as made:
+        home = Path(made).resolve()
+        if workspace is None:
+            (workspace := home / "workspace").mkdir()
+        async with await Client.connect(temporal, store=_store_in(home)) as client:
+            rehearsal = Rehearsal(agent, deps, client, temporal, home, Path(workspace).absolute(), requests, timeout_s)
+            await rehearsal._start_worker()
+            try:
+                yield rehearsal
+            finally:
+                await rehearsal._close()
+    if missed := rehearsal._plans:
+        raise AssertionError(f"The crash {missed[0]} never came. The steps were: {', '.join(rehearsal._begun)}.")
+
+
+@dataclass
+class _Plan:
+    at: str | int
+    after: bool
+    count: int
+
+    def __str__(self) -> str:
+        return f"{'after' if self.after else 'before'} {'step ' * isinstance(self.at, int)}{self.at}"
+
+
+class Rehearsal:
+    """Get one from `rehearse`.
+
+    Attributes:
+        run: The run that `send` goes to. Approve, resolve and interrupt through it, then `wait`.
+        client: A client of the rehearsal's store.
+        workspace: Where tools work.
+        requests: What the scripted models were asked, in order.
+        crashes: How many have happened.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        deps: Any,
+        client: Client,
+        temporal: Temporal,
+        home: Path,
+        workspace: Path,
+        requests: list[ModelRequest],
+        timeout_s: float,
+    ) -> None:
+        self._queue = f"test-{secrets.token_hex(6)}"
+        self.run: Run = client.run(self._queue)
+        self.client, self.workspace, self.requests, self.crashes = client, workspace, requests, 0
+        self._agent, self._deps, self._temporal, self._home, self._timeout_s = agent, deps, temporal, home, timeout_s
+        self._loop = asyncio.get_running_loop()
+        self._plans: list[_Plan] = []
+        self._begun: list[str] = []
+        self._places: dict[str, tuple[str, int, int]] = {}
+        """By claim: a step's name, its number among those of that name, and among all."""
+        self._restart: asyncio.Task[None] | None = None
+
+    def crash(self, at: str | int, when: Literal["before", "after"] = "after", *, nth: int = 1) -> None:
+        """Have the worker die at a step, and a new one recover the run. Call it again for more crashes.
+
+        `at` is a tool's name or "model", for the `nth` such step from now; or the number of a step, from 1, as `steps`
+        lists them. "before" is once the step is on record but before it acts. "after" is once it has acted but before
+        its result is stored. A crash that never comes fails the test.
+        """
+        if when not in ("before", "after"):
+            raise UsageError('`when` must be "before" or "after".')
+        if not (isinstance(at, str) or (type(at) is int and at > 0)) or not (type(nth) is int and nth > 0):
+            raise UsageError("`at` is a tool's name, \"model\" or a step's number. Numbers and `nth` count from 1.")
+        at = at.strip() if isinstance(at, str) else at
+        self._plans.append(_Plan(at, when == "after", Counter(self._begun)[str(at)] + nth))
+
+    async def send(self, message: str, **options: Any) -> Status:
+        """Send a message, with the options of `Client.send`, and `wait`."""
+        options = {"run": self.run.id, "workspace": self.workspace, "task_queue": self._queue} | options
+        self.run = (await self.client.send(self._agent, message, **options)).run
+        return await self.wait()
+
+    async def wait(self) -> Status:
+        """The status once the run has ended or needs a person."""
+        waiting = asyncio.ensure_future(self.run.wait())
+        try:
+            if not (await asyncio.wait([waiting], timeout=self._timeout_s))[0]:
+                await self._restarted()
+                steps = ", ".join(await self.steps())
+                raise AssertionError(f"The run is still at work after {self._timeout_s:g} s. Its steps: {steps}.")
+        finally:
+            waiting.cancel()
+        await self._restarted()
+        return waiting.result()
+
+    async def steps(self) -> list[str]:
+        """How each step of the run ended, such as `["model completed", "refund uncertain"]`."""
+        ends = [event async for event in self.run.events() if event.type == "step.ended"]
+        return [f"{end.tool or str(end.kind).removesuffix('_call')} {end.status}" for end in ends]
+
+    async def _start_worker(self) -> None:
+        worker = _Mortal(self._agent, self._deps, self._queue, self._temporal, self._home, self._trip)
+        self._worker = await worker.__aenter__()
+
+    def _trip(self, job: Job, after: bool) -> bool:
+        """Whether the worker dies here. Called on the worker's thread."""
+        if job.claim.token not in self._places and (step := job.run.journal.state.steps.get(job.ticket)):
+            name = job.run.journal.state.tool_call(step.call).name if step.call else step.kind.removesuffix("_call")
+            self._begun.append(name)
+            self._places[job.claim.token] = name, self._begun.count(name), len(self._begun)
+        name, count, number = self._places.get(job.claim.token, ("", 0, 0))
+        for plan in self._plans:
+            if plan.after == after and (plan.at == number or (plan.at, plan.count) == (name, count)):
+                self._plans.remove(plan)
+                self.crashes += 1
+                self._loop.call_soon_threadsafe(self._replace_worker)
+                return True
+        return False
+
+    def _replace_worker(self) -> None:
+        async def restart(before: asyncio.Task[None] | None) -> None:
+            if before:
+                await before
+            await self._worker.__aexit__(None, None, None)
+            await self._start_worker()
+
+        self._restart = asyncio.create_task(restart(self._restart))
+
+    async def _restarted(self) -> None:
+        while (restart := self._restart) is not None:
+            await asyncio.shield(restart)
+            if self._restart is restart:
+                self._restart = None
+
+    async def _close(self) -> None:
+        plans, self._plans = self._plans, []
+        try:
+            await self._restarted()
+        finally:
+            await self._worker.__aexit__(None, None, None)
+            self._plans = plans
+
+
+class _Mortal(Worker):
+    """Once it has died, no step of its own starts or ends in the store, which is all that a successor can see of death.
+
+    It then stops as any worker does, which cancels its async tools, kills their processes and frees its lock.
+    """
+
+    def __init__(
+        self, agent: Agent, deps: Any, queue: str, temporal: Temporal, home: Path, dies: Callable[[Job, bool], bool]
+    ) -> None:
+        super().__init__(
+            agent, deps=deps, task_queue=queue, name="test", grace=0, address=temporal, store=_store_in(home)
+        )
+        self._home, self._dies, self._is_dead = home, dies, False
+        self._tripwire = self._trip
+
+    @staticmethod
+    def _read_settings(*_: Any, **__: Any) -> Settings:
+        return Settings()
+
+    def _trip(self, job: Job, after: bool) -> None:
+        self._is_dead = self._is_dead or self._dies(job, after)
+        if self._is_dead:
+            job.host.draining = True
+            self._ask_to_stop()
+            raise asyncio.CancelledError
+
+
+class _Recording:
+    def __init__(self, agent: str, script: Script | None, requests: list[ModelRequest]) -> None:
+        self.name = f"The script of {agent}"
+        self._model = None if script is None else ScriptedModel(script, name=self.name)
+        self._agent, self._requests = agent, requests
+
+    async def stream(self, request: ModelRequest) -> AsyncIterator[Delta | Reply]:
+        self._requests.append(request)
+        if self._model is None:
+            raise ModelError(f'Agent {self._agent} has no script. Give `rehearse` a dict, with "{self._agent}" in it.')
+        async with aclosing(cast(Any, self._model.stream(request))) as stream:
+            async for item in stream:
+                yield item
+
+
+def _names(agent: Bindings) -> set[str]:
+    return {agent.spec.name}.union(*map(_names, agent.subagents.values()))
+
+
+def _scripted(agent: Bindings, scripts: Mapping[str, Script], requests: list[ModelRequest]) -> Bindings:
+    """The spec stays as it is, so the real models' windows and prices still apply."""
+    model = _Recording(agent.spec.name, scripts.get(agent.spec.name), requests)
+    return replace(
+        agent,
+        _own_models={spec.name: model for _, spec in all_models(agent.spec)},
+        subagents={name: _scripted(child, scripts, requests) for name, child in agent.subagents.items()},
+    )
+
+
+def _store_in(home: Path) -> str:
+    return f"sqlite:///{quote(str(home / 'store.db'))}"
+
+
+def _server_address() -> str:
+    with _starting:
+        return ensure_server(_server_home()).address
+
+
+@functools.cache
+def _server_home() -> Path:
+    """One server for the process. Its keeper reads a pipe from us, and so stops it however we end."""
+    home = tempfile.mkdtemp(prefix="outlast-test-server-")
+    command = [sys.executable, "-c", _KEEPER, home]
+    keeper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+
+    @atexit.register
+    def let_go() -> None:
+        with suppress(subprocess.TimeoutExpired):
+            keeper.communicate(timeout=10)
+
+    return Path(home).resolve()

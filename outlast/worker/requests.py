@@ -1,0 +1,137 @@
+"""The activities of a run that Temporal starts with no Outlast client. They do a client's part in the store."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from outlast.activities.host import Host, WrongWorkerError
+from outlast.agent.tables import known_keys
+from outlast.client.client import check_same, new_record
+from outlast.client.priority import with_priority
+from outlast.client.run import make_command
+from outlast.client.sending import earlier_sending
+from outlast.core.base import MIB
+from outlast.core.events import Event
+from outlast.core.text import clean_json, clip, one_line
+from outlast.errors import DamagedError, OutlastError, UsageError
+from outlast.names import ACTIVITY_PREFIX
+from outlast.store.base import off_loop
+from outlast.store.runs import StoredRun
+from outlast.telemetry.settings import current_traceparent
+
+MAX_ANSWER_BYTES = MIB + MIB // 2
+"""Temporal refuses a payload of 2 MiB, and a codec may add to ours."""
+_KEYS: dict[str, tuple[type, str]] = {
+    "agent": (str, "text"),
+    "message": (str, "text"),
+    "context": (dict, "an object"),
+    "labels": (dict, "an object"),
+    "workspace": (str, "text"),
+    "command_id": (str, "text"),
+    "by": (str, "text"),
+}
+_EXAMPLE = '{"agent": "NAME", "message": "TEXT"}'
+_log = logging.getLogger("outlast")
+
+
+def request_activities(host: Host) -> list[Callable[..., Any]]:
+    @activity.defn(name=ACTIVITY_PREFIX + "begin")
+    async def begin(argument: Any) -> Any:
+        return await _beating(_begin, host, activity.info(), argument, current_traceparent())
+
+    @activity.defn(name=ACTIVITY_PREFIX + "answer")
+    async def answer(message: Any) -> Any:
+        return await _beating(_answer, host, activity.info().workflow_id, message)
+
+    return [begin, answer]
+
+
+async def _beating(function: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
+    work = asyncio.ensure_future(off_loop(function, *args))
+    work.add_done_callback(lambda done: done.cancelled() or done.exception())
+    while not (await asyncio.wait([work], timeout=1))[0]:
+        activity.heartbeat()
+    try:
+        return work.result()
+    except OutlastError as error:
+        _log.warning("Workflow %s: %s", one_line(activity.info().workflow_id or "", 200), error)
+        kind = "UsageError" if isinstance(error, UsageError) else type(error).__name__
+        is_final = isinstance(error, UsageError | DamagedError)
+        quiet = ApplicationErrorCategory.BENIGN
+        raise ApplicationError(str(error), type=kind, non_retryable=is_final, category=quiet) from None
+
+
+def _read(request: Any) -> dict[str, Any]:
+    """Only these keys, so that whoever may start a workflow can name no code, command, endpoint or key."""
+    request = {"message": request} if isinstance(request, str) else request
+    if not isinstance(request, dict):
+        raise UsageError(f"The workflow's input must be one object, such as {_EXAMPLE}.")
+    try:
+        given = {key: value for key, value in clean_json(request).items() if value is not None}
+    except ValueError as error:
+        raise UsageError(f"In the workflow's input, {error}.") from None
+    given = known_keys(given, _KEYS, "input")
+    for key, value in given.items():
+        if not isinstance(value, _KEYS[key][0]):
+            raise UsageError(f"`input.{key}`: must be {_KEYS[key][1]}.")
+    if "message" not in given:
+        raise UsageError(f"The workflow's input has no `message`. Write it as {_EXAMPLE}.")
+    return given
+
+
+def _begin(host: Host, info: activity.Info, argument: dict[str, Any], traceparent: str) -> dict[str, Any]:
+    given, run = _read(argument["request"]), info.workflow_id or ""
+    served = sorted(name for queue, name in list(host.agents) if queue == info.task_queue)
+    name = given.get("agent", served[0] if len(served) == 1 else "").strip()
+    if name not in served:
+        problem = f"has no agent {one_line(name, 70)}" if name else "has several agents"
+        raise UsageError(f"The task queue {info.task_queue} {problem}. Set `agent` to one of: {', '.join(served)}.")
+    if run != run.strip():
+        raise UsageError("The workflow's id is the run's, and cannot begin or end with a space.")
+    by = given.get("by", "a Temporal workflow")
+    command = make_command("send", given.get("command_id", argument["command"]), by, text=given["message"])
+    wanted = new_record(name, run, info.task_queue, given.get("workspace"), given.get("context"), given.get("labels"))
+    priority, key, weight = argument["priority"]
+    wanted = with_priority(wanted, priority, key, weight, check=False)
+    host.workspace(wanted)
+    stored = StoredRun.create(host.store, wanted)
+    check_same(stored.record, wanted, ["agent", "task_queue", *given.keys() & {"context", "labels", "workspace"}])
+    after_version, is_durable = earlier_sending(stored, command, keep=True)
+    if not is_durable:
+        stored.put_command(command.model_copy(update={"traceparent": traceparent}))
+    return {"uid": stored.record.uid, "command": command.id, "after": after_version}
+
+
+def _answer(host: Host, run: str, message: dict[str, Any]) -> dict[str, Any]:
+    """That of the turn in which the model saw the message. Others may have sent messages since."""
+    stored = StoredRun.find(host.store, run)
+    if stored is None or stored.record.uid != message["uid"]:
+        raise WrongWorkerError(f"The store of worker {host.name} does not hold run {run}. Check its OUTLAST_STORE.")
+    is_mine, checkpoints = False, stored.checkpoints
+    for checkpoint in checkpoints.between(message["after"], checkpoints.newest_version()):
+        for event in checkpoint.events(stored.record):
+            if event.type == "command.failed" and event.command == message["command"]:
+                error = f"The message was not delivered to {run}: {event.reason}."
+                return {"status": checkpoint.header.summary.state, "error": error}
+            is_mine = is_mine or any(said.command == message["command"] for said in event.messages or ())
+            if is_mine and event.type == "turn.ended":
+                return _of_turn(run, event)
+    return {"status": "failed", "error": f"Run {run} ended without the message. See `outlast logs {run}`."}
+
+
+def _of_turn(run: str, end: Event) -> dict[str, Any]:
+    if end.status != "completed":
+        how = "failed" if end.status == "failed" else f"was {end.status}"
+        return {
+            "status": end.status,
+            "error": clip(f"Turn {end.turn} of {run} {how}: {end.detail or end.reason}", 2000),
+        }
+    if len(json.dumps(end.text)) > MAX_ANSWER_BYTES:
+        error = f"The answer of {run} is too large for a workflow's result. Read it with `outlast status {run} --json`."
+        return {"status": end.status, "error": error}
+    return {"status": end.status, "text": end.text or ""}

@@ -31,6 +31,9 @@ OfContext = Callable[[Mapping[str, Any]], str]
 
 _log = logging.getLogger("outlast.agent")
 
+_OWN_SECRETS = frozenset({"OUTLAST_TOKEN", "OUTLAST_READ_TOKEN", "OUTLAST_WEBHOOK_URL", "OUTLAST_WEBHOOK_SECRET"})
+"""Kept from every agent: with a token it could approve its own calls."""
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Bindings:
@@ -154,7 +157,7 @@ class Bindings:
     def secret_names(self) -> frozenset[str]:
         """The environment variables that hold keys of its models, an older spec's included, servers and sub-agents."""
         specs = [spec for _, spec in all_models(self.spec)] + [spec for spec, _ in list(self._made.values())]
-        return frozenset().union(
+        return _OWN_SECRETS.union(
             *(registry.secret_names(spec) for spec in specs if spec.name not in self._own_models),
             *(server.secret_names for server in self._toolbox.servers.values()),
             *(child.secret_names for child in self.subagents.values()),

@@ -58,6 +58,7 @@ async def demo(args: Namespace) -> int:
         with stop_signals(stop, last_words), scratch, ExitStack() as cleanup:
             folder = Path(scratch.name).resolve()
             os.environ.update(OUTLAST_HOME=str(folder / "home"), OUTLAST_STORE="", OUTLAST_STORE_KEYS="")
+            os.environ.pop("OUTLAST_WEBHOOK_URL", None)
             os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
             (folder / "home" / "server").mkdir(parents=True)
             cleanup.callback(stop_server, folder / "home")

@@ -147,13 +147,17 @@ class Run:
         tokens: int | None = None,
         cost_usd: float | None = None,
         duration: float | str | None = None,
+        call: str = "",
         why: str = "",
         by: str | None = None,
         command_id: str | None = None,
     ) -> None:
-        """Give a run that is at a limit this much more. With no amount, that limit gets as much as it began with."""
+        """Give a run that is at a limit this much more. With no amount, that limit gets as much as it began with.
+
+        `call` says which limit in `pending` is meant, where children wait at several.
+        """
         amounts = {"steps": steps, "tokens": tokens, "cost_usd": cost_usd, "duration": duration}
-        await self._command("extend", command_id, by, why=why, **amounts)
+        await self._command("extend", command_id, by, call=call, why=why, **amounts)
 
     async def _command(self, type: CommandType, command_id: str | None, by: str | None, **fields: Any) -> None:
         if "call" in fields:

@@ -37,13 +37,13 @@ def objection(command: Command, summary: Summary) -> str | None:
         return f"the run has ended ({summary.state})"
     if command.history and summary.turn:
         return "a history can only begin a run"
-    if command.type not in _ANSWERS or command.type == "send":
+    if command.type not in _ANSWERS or (command.type == "send" and not command.call):
         return None
     if (meant := answered_by(command, summary.pending)) is None:
         if command.type == "extend":
-            return "the run is not at a limit"
+            return f"the run is not at {f'the limit {command.call}' if command.call else 'a limit'}"
         others = ", ".join(each.call for each in summary.pending if each.kind in _ANSWERS[command.type])
-        waits = "is uncertain" if command.type == "resolve" else "waits for approval"
+        waits = {"resolve": "is uncertain", "send": "waits for this answer"}.get(command.type, "waits for approval")
         return f"no call {command.call} {waits}" + (f" (open: {others})" if others else "")
     if command.step and command.step != meant.step:
         return f"{command.call} was dispatched again since {command.step}"

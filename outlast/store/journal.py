@@ -7,7 +7,7 @@ rule again. So receipts, outcomes and commands fall into one order, whichever wo
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, TypeVar
 
@@ -71,6 +71,8 @@ class Journal:
         self._observer = observer
         self._tip = tip or Tip(State())
         self._lock = asyncio.Lock()
+        self.before_storing: Callable[[StoredRun, Change], Awaitable[None]] | None = None
+        """For what must be durable whenever the change is. The change may yet lose to another writer's."""
 
     @property
     def state(self) -> State:
@@ -106,6 +108,8 @@ class Journal:
                 change = Change(tip.state, self.stored.record, self._current, self._specs, now_ms())
                 result, delta = rule(change), delta_of(change)
                 if changes := bool(delta.head or delta.regions or delta.applied):
+                    if self.before_storing:
+                        await self.before_storing(self.stored, change)
                     header = _header(change, tip)
                     args = (tip, change.state, header, change.events, delta, self._current.checkpoints)
                     if stored := await insist(checkpoints.append, *args, waiting=waiting):

@@ -8,13 +8,16 @@ from outlast.store.base import Store
 from outlast.store.envelope import seal
 
 _SERVED = "served/"
-_PRIVATE_QUEUE = re.compile(r"run-[0-9a-f]{16}|local-.*-[0-9a-f]{8}")
-"""Those of `outlast run` and of `local()`, on which nobody else starts runs."""
+
+
+def is_private(queue: str) -> bool:
+    """Whether the task queue is one of `outlast run` or `local()`, on which nobody else starts runs."""
+    return re.fullmatch(r"run-[0-9a-f]{16}|local-.*-[0-9a-f]{8}", queue) is not None
 
 
 def announce(store: Store, queue: str, agents: Collection[str]) -> None:
     """The worker that started last speaks for its queue, so an agent that a release drops is forgotten."""
-    if _PRIVATE_QUEUE.fullmatch(queue):
+    if is_private(queue):
         return
     prefix = f"{_SERVED}{quote(queue, safe='')}/"
     wanted, found = {prefix + agent for agent in agents}, set(store.keys(prefix))

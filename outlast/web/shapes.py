@@ -85,7 +85,8 @@ class Start(_Message, _Signed):
 
 
 class Send(_Message, Reasoned):
-    pass
+    call: Short | None = None
+    """The question or review in `pending` that this answers. It is refused if that no longer waits."""
 
 
 class Deny(Reasoned):
@@ -114,6 +115,8 @@ class Extend(Reasoned):
     cost_usd: float | None = Field(default=None, gt=0)
     duration: Annotated[float, Field(gt=0)] | Short | None = None
     """Seconds, or text such as `30m`."""
+    call: str = Field(default="", max_length=1000)
+    """Which limit in `pending` is meant. By default, the first."""
 
 
 class Health(_Shape):

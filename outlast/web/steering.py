@@ -81,7 +81,11 @@ async def send(run: TheRun, body: Send, command_id: CommandId) -> Json:
     command = make_command("send", command_id, body.by, text=body.message, attachments=parts, why=body.why)
     stored = await run._stored()
     await run._backend.connection()
-    await Client(run._backend)._deliver(stored, command, may_be_repeat=True)
+    if body.call:
+        fields = {"text": body.message, "attachments": await off_loop(stored.by_reference, parts), "why": body.why}
+        await run._command("send", command_id, body.by, call=body.call, **fields)
+    else:
+        await Client(run._backend)._deliver(stored, command, may_be_repeat=True)
     return await _accepted(run, command_id)
 
 

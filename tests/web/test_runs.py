@@ -63,11 +63,14 @@ async def test_each_decision_reaches_the_run(api, world, serve, start):
     stale = {"call": first["call"], "outcome": "retry", "step": first["step"]}
     assert refusal(await api.post(f"{run}/resolve", json=stale)) == (409, "conflict")
     await decide("uncertain", "resolve", outcome=" Done ", result="paid")
-    await decide("question", "send", message="No.")
+    question = (await settled(api, run))["pending"][0]["call"]
+    await decide("question", "send", message="No.", call=question)
+    assert refusal(await api.post(f"{run}/send", json={"message": "Yes.", "call": question})) == (409, "conflict")
     await settled(api, run)
     for too_much in ({"duration": 1e308}, {"cost_usd": 1e308}, {"duration": "soon"}):
         assert refusal(await api.post(f"{run}/extend", json=too_much)) == (400, "invalid")
-    await decide("limit", "extend", steps=5, duration="5m")
+    assert refusal(await api.post(f"{run}/extend", json={"call": "max_tokens"})) == (409, "conflict")
+    await decide("limit", "extend", steps=5, duration="5m", call="max_steps")
 
     assert (await settled(api, run))["result"] == "Paid."
     assert (world.lines(), len(tries)) == ([], 2)

@@ -31,6 +31,9 @@ SUPERSEDED = "superseded"
 _JOBS_PER_SECOND_OF_INTERVAL = 100
 _MAX_INTERVAL_S = 3.0
 _PARTIAL_CHARS_PER_SECOND = 50_000
+_FRESH_MS = 1000
+"""Under the shortest heartbeat timeout."""
+_SECOND_LOOKS = 3
 
 
 class HaltedError(Exception):
@@ -119,14 +122,26 @@ class Job:
         return errand.result.result()
 
     async def start(self, rule: Callable[[Change], Attempt | None]) -> Attempt:
+        asked_ms = now_ms()
         if not self.halted.done() and not self.host.draining:
             self.pulse.phase, self.pulse.subphase = "starting", None
             self.attempt = await self.run.journal.transact(rule, self.pulse.waiting_on)
-        if self.attempt is None:
+        if self.attempt is None or (self.has_effect and not await self._still_holds(asked_ms)):
             raise HaltedError
         if self.host.tripwire:
             self.host.tripwire(self, False)
         return self.attempt
+
+    async def _still_holds(self, asked_ms: int) -> bool:
+        """Word that a receipt is stored can come after a partition, when others have long since settled its call."""
+        for _ in range(_SECOND_LOOKS):
+            if now_ms() - asked_ms < _FRESH_MS:
+                break
+            asked_ms = now_ms()
+            await self.run.journal.transact(lambda _: None, self.pulse.waiting_on)
+            if not self.run.journal.state.holds(self.ticket, self.claim.token):
+                return False
+        return True
 
     def scope(self) -> AbstractContextManager[object]:
         assert self.attempt is not None

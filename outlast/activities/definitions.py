@@ -25,7 +25,7 @@ from outlast.core.cursor import ActivityKind, Commit, Cursor, cursor_of
 from outlast.core.state import Step, StepKind
 from outlast.core.steps import Lost
 from outlast.core.summary import TERMINAL
-from outlast.errors import DamagedError, StoreError
+from outlast.errors import DamagedError, MissingKeyError, StoreError
 from outlast.names import ACTIVITY_PREFIX
 
 _CARRY_OUT: dict[StepKind, Callable[[Job, Step], Awaitable[None]]] = {
@@ -154,7 +154,7 @@ async def _explained(host: Host, uid: str, work: Coroutine[Any, Any, Cursor]) ->
     """Temporal tries again what may pass. Anything else parks the run, with the reason in its status."""
     try:
         return await work
-    except (StoreError, WrongWorkerError) as error:
+    except (StoreError, WrongWorkerError, MissingKeyError) as error:
         _log.warning("%s", error)
         raise ApplicationError(str(error), type=type(error).__name__, category=_QUIET) from None
     except DamagedError as error:

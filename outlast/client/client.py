@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 from outlast.client.backend import Backend
+from outlast.client.elsewhere import refuse_if_elsewhere
 from outlast.client.listing import list_runs
 from outlast.client.priority import with_priority
 from outlast.client.run import Run, Turn, make_command
@@ -100,6 +101,8 @@ class Client:
         wanted = new_record(name, run, task_queue or self._queue_for(name), workspace, context, labels)
         wanted = with_priority(wanted, priority, fairness_key, fairness_weight)
         await self._backend.connection()
+        if run is not None:
+            await refuse_if_elsewhere(self._backend, wanted.run)
         stored = await off_loop(StoredRun.create, self._backend.store, wanted)
         given = {"agent": name, "context": context, "workspace": workspace, "labels": labels, "task_queue": task_queue}
         order = {"priority": priority, "fairness_key": fairness_key, "fairness_weight": fairness_weight}

@@ -9,6 +9,7 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import WorkflowExecutionDescription
+from temporalio.exceptions import FailureError
 
 from outlast.client.backend import RPC_TIMEOUT, Backend
 from outlast.core.events import timestamp
@@ -90,7 +91,9 @@ async def _snapshot(backend: Backend, info: PendingActivityInfo, queue: str, pol
     if info.HasField("last_failure") and not failure.HasField("timeout_failure_info"):
         at_ms = info.next_attempt_schedule_time.ToMilliseconds()
         then = f"It is tried again at {timestamp(at_ms)}." if at_ms else detail or "It is being tried again."
-        report, detail = report if is_begun else None, f"Its last attempt failed: {failure.message} {then}"
+        cause = await (await backend.connection()).temporal.data_converter.decode_failure(failure)
+        said = cause.message if isinstance(cause, FailureError) else failure.message
+        report, detail = report if is_begun else None, f"Its last attempt failed: {said} {then}"
     elif info.HasField("last_failure") and not is_begun and report is None:
         report = _before_first_beat(operation, units, info.scheduled_time.ToMilliseconds() - _FIRST_BEAT_MS - 1)
     return resolve(report, now_ms(), operation=operation, units=units).model_copy(update={"detail": detail})

@@ -43,6 +43,8 @@ _FLAGS = (
     *("--sqlite-pragma", "synchronous=FULL"),
     *("--dynamic-config-value", "system.enableActivityEagerExecution=true"),
     *("--dynamic-config-value", "history.transferProcessorMaxPollRPS=10000"),
+    # A frozen worker's open polls then lapse before its steps time out, and cannot swallow their retries.
+    *("--dynamic-config-value", 'matching.longPollExpirationInterval="8s"'),
     *("--dynamic-config-value", "frontend.enableServerVersionCheck=false"),
     *(word for name in SEARCH_ATTRIBUTES for word in ("--search-attribute", f"{name}=Keyword")),
 )

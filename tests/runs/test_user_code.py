@@ -104,10 +104,11 @@ async def test_two_local_blocks_cannot_take_each_others_steps(world):
         assert await (await client.send(first, "Who?")).result() == "A"
 
 
-async def test_a_run_id_that_another_store_has_open_in_temporal_is_named(world, send):
-    await send(run=world.name)
+async def test_a_run_whose_id_another_store_has_since_opened_in_temporal_is_named(world, send, workflow):
     async with await Client.connect(store=f"sqlite:///{world.folder / 'other.db'}") as other:
         turn = await other.send(world.name, "Go.", run=world.name)
+        await workflow(world.name).terminate()
+        await send(run=world.name)
         with pytest.raises(OutlastError, match="belongs to another store"):
             await turn.result()
 

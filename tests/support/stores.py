@@ -157,7 +157,7 @@ class S3(_Server):
         ports = [f"-{name}={port}" for name, port in zip(names, self._ports, strict=True)]
         flags = (
             "-dir=. -ip=127.0.0.1 -s3 -s3.config=s3.json -s3.port.iceberg=0 -master.telemetry=false -master.peers=none "
-            "-master.volumeSizeLimitMB=256 -volume.max=20 -volume.minFreeSpace=0 "
+            "-volume.max=20 -volume.minFreeSpace=0 "
             "-filer.localSocket=filer.sock -s3.localSocket=s3.sock"
         )
         self._spawn([self.bin / "weed", "server", *flags.split(), f"-s3.port={self.port}", *ports], self._make_bucket)
@@ -171,7 +171,8 @@ class S3(_Server):
             ).close()
         keys = {"access_key_id": "writer", "secret_access_key": PASSWORD, "endpoint": f"http://127.0.0.1:{self.port}"}
         options = {"client_options": {"allow_http": True}, "retry_config": {"max_retries": 0}}
-        S3Store("runs", **keys, **options).put("ready", b"ready")
+        for _ in range(2):  # It may take one write, and then none until it is 15 s old.
+            S3Store("runs", **keys, **options).put(secrets.token_hex(8), b"ready", mode="create")
 
     def stop(self):
         self._process.kill()

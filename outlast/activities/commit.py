@@ -2,6 +2,7 @@
 
 import json
 
+from outlast.activities import restore
 from outlast.activities.children import news_of_children
 from outlast.activities.files import transact_with_files
 from outlast.activities.host import Host, OpenRun
@@ -10,12 +11,25 @@ from outlast.activities.recovery import close_lost, held_by
 from outlast.core.change import Change
 from outlast.core.children import take_news
 from outlast.core.commands import Command, Malformed, parse_signal
-from outlast.core.cursor import Signal
+from outlast.core.cursor import Commit, Signal
 from outlast.core.steering import apply_command
 from outlast.core.text import clean_json
 from outlast.core.turns import advance
+from outlast.errors import DamagedError, DeletedRunError
 from outlast.store import feed
 from outlast.store.base import off_loop
+from outlast.store.envelope import NewerFormatError
+
+
+async def mend_for_restore(host: Host, run_id: str, commit: Commit, error: DamagedError) -> None:
+    """Only a person's restore may go past damage. Without one, the error stands."""
+    if isinstance(error, NewerFormatError | DeletedRunError):
+        raise error
+    run = await host.find(run_id, commit.uid)
+    commands = [*map(_command, commit.signals), *await off_loop(run.stored.commands)]
+    if not any(isinstance(each, Command) and each.type == "restore" for each in commands):
+        raise error
+    await restore.mend(host, run, commit.version, error)
 
 
 async def apply_commands(host: Host, run: OpenRun, signals: tuple[Signal, ...], pulse: Pulse) -> None:
@@ -30,12 +44,18 @@ async def apply_commands(host: Host, run: OpenRun, signals: tuple[Signal, ...], 
 
     news = await news_of_children(host, run, pulse.waiting_on)
 
+    commands = (
+        *restore.fork_command(run.record),
+        *_in_order([each for each in signalled if each not in restarts], stored),
+    )
+    commands = tuple([await restore.checked(run, command) for command in commands])
+
     def rule(change: Change) -> None:
         for child_id, each in news.items():
             take_news(change, child_id, each)
         if any(each.outcome for each in news.values()):
             advance(change)
-        for command in (*restarts, *_in_order([each for each in signalled if each not in restarts], stored)):
+        for command in (*restarts, *commands):
             apply_command(change, command)
 
     pulse.phase = "applying"
@@ -48,6 +68,7 @@ async def apply_commands(host: Host, run: OpenRun, signals: tuple[Signal, ...], 
         await run.journal.transact(rule, pulse.waiting_on)
     for job in list(host.jobs.get(run.record.uid, {}).values()):
         job.review(run.journal.state)
+    await restore.finish(host, run, pulse)
     if stored:
         await off_loop(run.stored.drop_commands, [command.id for command in stored])
         feed.wake(run.record.uid)

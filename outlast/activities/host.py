@@ -67,6 +67,7 @@ class OpenRun:
     hydrated: dict[int, tuple[Message, Message, int]] = field(default_factory=dict)
     """Messages with their blobs loaded, by the identity of the stored message, which is kept beside each."""
     files: Files = field(default_factory=Files)
+    pruned_at: int = 0
 
     @property
     def hydrated_bytes(self) -> int:
@@ -132,7 +133,7 @@ class Host:
 
     async def open(self, run_id: str, uid: str, version: int = 0) -> OpenRun:
         """The run, at `version` or later."""
-        run = self._runs.get(uid) or await self._load(run_id, uid)
+        run = self._runs.get(uid) or await self.find(run_id, uid)
         self._runs[uid] = run
         self._runs.move_to_end(uid)
         self.trim(but=uid)
@@ -141,11 +142,12 @@ class Host:
             raise DamagedError(
                 f"The store has run {run_id} up to checkpoint {run.journal.state.version}, but Temporal has seen "
                 f"{version}. Going on could repeat a write. Put the newest copy of the store back; or, to "
-                f"accept that, run `temporal workflow terminate -w {run_id}` and then resume or cancel the run."
+                f"accept that, run `outlast restore {run_id} --to latest`."
             )
         return run
 
-    async def _load(self, run_id: str, uid: str) -> OpenRun:
+    async def find(self, run_id: str, uid: str) -> OpenRun:
+        """The run, with its state perhaps unread."""
         stored = await off_loop(StoredRun.find, self.store, run_id)
         if stored is None or stored.record.uid != uid:
             raise WrongWorkerError(

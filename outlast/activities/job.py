@@ -22,7 +22,7 @@ from outlast.core.events import timestamp
 from outlast.core.state import Attempt, State
 from outlast.core.steps import StepResult, end_step
 from outlast.core.turns import advance
-from outlast.errors import OutlastError, StoreError
+from outlast.errors import DeletedRunError, OutlastError, StoreError
 from outlast.store.base import off_loop
 from outlast.store.journal import now_ms
 
@@ -86,8 +86,12 @@ class Job:
 
     async def look_again(self) -> None:
         if run := getattr(self, "run", None):
-            with suppress(OutlastError):
+            try:
                 self.review(await run.journal.refresh())
+            except DeletedRunError:
+                self.halt("deleted")
+            except OutlastError:
+                pass
 
     async def wait_for(self, work: asyncio.Future[Any], timeout_s: float | None = None) -> None:
         """Until `work` is done, the job is halted, or the time is up."""

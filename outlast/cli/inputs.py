@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from outlast.client.run import make_command
+from outlast.client.sending import make_command
 from outlast.core.base import MAX_MESSAGE_BYTES, MIB
 from outlast.core.commands import Command
 from outlast.core.content import File, Image

@@ -10,8 +10,8 @@ from outlast.cli.background import detach
 from outlast.cli.screen import err, out
 from outlast.cli.serving import Service, attend, introduce
 from outlast.client import Client, Run
-from outlast.client.client import checked_id, new_record
 from outlast.client.priority import with_priority
+from outlast.client.records import checked_id, new_record
 from outlast.client.sending import MessageConflictError, was_sent
 from outlast.core.commands import Command
 from outlast.core.state import RunRecord

@@ -1,9 +1,7 @@
 """The client: sends messages, and finds runs."""
 
-import json
 import os
 import re
-import secrets
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
@@ -13,22 +11,22 @@ from outlast.client.backend import Backend
 from outlast.client.elsewhere import refuse_if_elsewhere
 from outlast.client.listing import list_runs
 from outlast.client.priority import with_priority
-from outlast.client.run import Run, Turn, make_command
-from outlast.client.sending import ConflictError, deliver, earlier_sending, with_blobs_stored
+from outlast.client.records import check_same, checked_id, new_record
+from outlast.client.run import Run, Turn
+from outlast.client.sending import deliver, earlier_sending, make_command, with_blobs_stored
 from outlast.client.status import Status
 from outlast.connection import Address
-from outlast.core.base import ID_PATTERN, MIB
 from outlast.core.commands import Command
 from outlast.core.content import File, Image, Message
 from outlast.core.state import RunRecord
 from outlast.core.summary import RunState
-from outlast.core.text import clean, clean_json, one_line
+from outlast.core.text import one_line
 from outlast.errors import UsageError
 from outlast.names import queue_of
+from outlast.past.transfer import import_run
 from outlast.store.base import off_loop, open_store
 from outlast.store.glance import glance
 from outlast.store.index import PLACE_PATTERN
-from outlast.store.journal import now_ms
 from outlast.store.runs import StoredRun
 from outlast.telemetry.settings import current_traceparent
 
@@ -41,6 +39,7 @@ class Client:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+        backend.queue_for = self._queue_for
 
     @classmethod
     async def connect(cls, address: Address = None, *, store: str | None = None) -> Self:
@@ -70,6 +69,10 @@ class Client:
 
     def run(self, id: str) -> Run:
         return Run(self._backend, checked_id(id))
+
+    async def import_run(self, path: str | os.PathLike[str]) -> Run:
+        """Put a run from `Run.export` into this store, under the id that it had."""
+        return self.run((await off_loop(import_run, self._backend.store, Path(path).expanduser())).run)
 
     async def send(
         self,
@@ -167,48 +170,3 @@ def _from_chat(history: Sequence[Mapping[str, Any]]) -> tuple[Message, ...]:
     from outlast.models.history import from_chat
 
     return from_chat(history)
-
-
-def check_same(record: RunRecord, wanted: RunRecord, fields: Sequence[str]) -> None:
-    for field in fields:
-        if getattr(record, field) != getattr(wanted, field):
-            raise ConflictError(f"Run {wanted.run} exists with another {field}, which cannot change. Use a new run id.")
-
-
-def checked_id(run: str) -> str:
-    if not isinstance(run, str) or not re.fullmatch(ID_PATTERN, run.strip()):
-        raise UsageError(f"{one_line(repr(run), 60)} is not a run id. One has 1 to 200 letters, digits and `._:-`.")
-    return run.strip()
-
-
-def new_record(
-    agent: str,
-    run: str | None,
-    task_queue: str,
-    workspace: str | os.PathLike[str] | None,
-    context: Mapping[str, Any] | None,
-    labels: Mapping[str, str] | None,
-) -> RunRecord:
-    if not re.fullmatch(r"[A-Za-z0-9._-]{1,64}", agent):
-        raise UsageError(
-            f"{one_line(repr(agent), 60)} is not an agent's name. One has 1 to 64 letters, digits and `._-`."
-        )
-    try:
-        text = json.dumps(clean_json(dict(context or {})), allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise UsageError(
-            f"`context` must be a JSON object: {error}. Put live objects in the worker's `deps`."
-        ) from None
-    if len(text) + len(str(labels)) > MIB:
-        raise UsageError("`context` and `labels` may hold 1 MiB together. Pass a reference to anything larger.")
-    uid = secrets.token_hex(8)
-    return RunRecord(
-        run=f"{agent}-{uid[:8]}" if run is None else checked_id(run),
-        uid=uid,
-        agent=agent,
-        task_queue=task_queue,
-        created_at_ms=now_ms(),
-        workspace=None if workspace is None else str(Path(workspace).expanduser().absolute()),
-        context=json.loads(text),
-        labels={clean(str(name)): clean(str(value)) for name, value in (labels or {}).items()},
-    )

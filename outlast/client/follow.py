@@ -78,7 +78,7 @@ async def follow(
 
     Without `steps`, it is for one who waits: it looks less often, and may leave out all but what becomes of messages.
     """
-    text, watchdog, poll_s = _Deltas(stored.record.run), _Watchdog(backend, stored.record), _POLL_S[0]
+    text, watchdog, poll_s = _Deltas(stored.record.run), Watchdog(backend, stored.record), _POLL_S[0]
     with feed.listening(stored.record.uid, to_steps=steps) as changed:
         while True:
             changed.clear()
@@ -108,7 +108,7 @@ async def follow(
                     await changed.wait()
 
 
-class _Watchdog:
+class Watchdog:
     """Ends the wait for a run that no worker could move: one that is parked, or has lost its workflow."""
 
     def __init__(self, backend: Backend, record: RunRecord) -> None:

@@ -1,66 +1,31 @@
 """Handles to a run and to one of its turns."""
 
-import secrets
-import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any, Literal
 
-from pydantic import ValidationError
-
-from outlast.client.backend import Backend
 from outlast.client.follow import Until, follow
 from outlast.client.operations import Pollers
-from outlast.client.sending import ConflictError, deliver, earlier_sending
+from outlast.client.past import Past
+from outlast.client.sending import ConflictError, deliver, earlier_sending, make_command
 from outlast.client.status import Status, stored_status, with_present
-from outlast.connection import whoami
-from outlast.core.base import MAX_MESSAGE_BYTES, MIB
-from outlast.core.commands import Command, CommandType, first_problem
+from outlast.core.commands import CommandType
 from outlast.core.events import Event
 from outlast.core.steering import objection
 from outlast.errors import TurnError, UsageError
 from outlast.names import WAKE_SIGNAL
 from outlast.store.base import off_loop
 from outlast.store.glance import glance
-from outlast.store.runs import StoredRun
 
 
-def make_command(type: CommandType, command_id: str | None, by: str | None, **fields: Any) -> Command:
-    given = {name: value for name, value in fields.items() if value is not None}
-    texts = [value for value in (*given.values(), by) if isinstance(value, str)]
-    size_bytes = sum(len(text.encode(errors="replace")) for text in texts)
-    size_bytes += sum(len(getattr(part, "data", b"")) for part in given.get("attachments", ()))
-    size_bytes += sum(len(message.dump()) for message in given.get("history", ()))
-    if size_bytes > MAX_MESSAGE_BYTES:
-        raise UsageError(
-            f"A message may hold {MAX_MESSAGE_BYTES // MIB} MiB, and this one has {size_bytes / MIB:.1f}. "
-            "Put the content in the workspace and name the file."
-        )
-    try:
-        command_id = secrets.token_hex(8) if command_id is None else command_id
-        return Command(id=command_id, type=type, by=by or whoami(), sent_ns=time.time_ns(), **given)
-    except ValidationError as error:
-        if error.errors()[0]["loc"] == ("id",):
-            raise UsageError("A command id has 1 to 200 letters, digits and `._:-`.") from None
-        raise UsageError(f"Cannot {type}: {first_problem(error)}.") from None
-
-
-class Run:
+class Run(Past):
     """Each command returns once it is durable, and is applied once, whether or not a worker is up.
 
     `by` and `why` go into the log. A command that is repeated with the same `command_id` is applied once.
     """
 
-    def __init__(self, backend: Backend, id: str, stored: StoredRun | None = None) -> None:
-        self.id = id
-        self._backend, self._found = backend, stored
-
     def __repr__(self) -> str:
         return f"<Run {self.id}>"
-
-    async def _stored(self) -> StoredRun:
-        self._found = self._found or await off_loop(StoredRun.open, self._backend.store, self.id)
-        return self._found
 
     async def status(self) -> Status:
         stored = await self._stored()

@@ -2,9 +2,16 @@
 
 import asyncio
 import hashlib
+import secrets
+import time
+from typing import Any
+
+from pydantic import ValidationError
 
 from outlast.client.backend import Backend
-from outlast.core.commands import Command
+from outlast.connection import whoami
+from outlast.core.base import MAX_MESSAGE_BYTES, MIB
+from outlast.core.commands import Command, CommandType, first_problem
 from outlast.errors import UsageError
 from outlast.store.base import off_loop
 from outlast.store.runs import Sent, StoredRun
@@ -18,6 +25,26 @@ class MessageConflictError(ConflictError):
     """A command id was used again for different content."""
 
 
+def make_command(type: CommandType, command_id: str | None, by: str | None, **fields: Any) -> Command:
+    given = {name: value for name, value in fields.items() if value is not None}
+    texts = [value for value in (*given.values(), by) if isinstance(value, str)]
+    size_bytes = sum(len(text.encode(errors="replace")) for text in texts)
+    size_bytes += sum(len(getattr(part, "data", b"")) for part in given.get("attachments", ()))
+    size_bytes += sum(len(message.dump()) for message in given.get("history", ()))
+    if size_bytes > MAX_MESSAGE_BYTES:
+        raise UsageError(
+            f"A message may hold {MAX_MESSAGE_BYTES // MIB} MiB, and this one has {size_bytes / MIB:.1f}. "
+            "Put the content in the workspace and name the file."
+        )
+    try:
+        command_id = secrets.token_hex(8) if command_id is None else command_id
+        return Command(id=command_id, type=type, by=by or whoami(), sent_ns=time.time_ns(), **given)
+    except ValidationError as error:
+        if error.errors()[0]["loc"] == ("id",):
+            raise UsageError("A command id has 1 to 200 letters, digits and `._:-`.") from None
+        raise UsageError(f"Cannot {type}: {first_problem(error)}.") from None
+
+
 def with_blobs_stored(stored: StoredRun, command: Command) -> Command:
     history = tuple(each.model_copy(update={"parts": stored.by_reference(each.parts)}) for each in command.history)
     return command.model_copy(update={"attachments": stored.by_reference(command.attachments), "history": history})
@@ -28,7 +55,9 @@ def earlier_sending(stored: StoredRun, command: Command, *, keep: bool) -> tuple
 
     With `keep`, the id is bound to this content from now on.
     """
-    content = command.model_dump_json(exclude={"by", "why", "sent_ns", "traceparent", "step"}, exclude_defaults=True)
+    content = command.model_dump_json(
+        exclude={"by", "why", "sent_ns", "traceparent", "step", "version"}, exclude_defaults=True
+    )
     mine = Sent(digest=hashlib.sha256(content.encode()).hexdigest(), after_version=stored.checkpoints.newest_version())
     first = stored.first_sent(command.id, mine) if keep else stored.sent(command.id) or mine
     if first.digest != mine.digest:

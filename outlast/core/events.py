@@ -79,6 +79,8 @@ class Write(Value):
 class FilesRestored(Value):
     written: int
     removed: int
+    left: dict[str, str] = {}
+    """Paths that were left as they are, each with the reason."""
     has_commits: bool
     """Commits were made since that checkpoint. They are left as they are."""
 

@@ -14,6 +14,8 @@ from outlast.core.state import Ending, Entry, State
 from outlast.core.tokens import tokens_of
 from outlast.core.turns import advance
 
+FORK = "outlast.fork"
+"""The id of the restore with which a fork begins."""
 MAX_LISTED_WRITES = 200
 _NOT_RUN = "Not run: the run went back to before this call."
 _UNKNOWN = "It is not known whether this call took effect. Check before you repeat it."
@@ -36,7 +38,7 @@ class Since:
 
 
 def finish_restore(change: Change, source: Source, since: Since, files: FilesRestored | None, snapshot: str) -> None:
-    """`snapshot` is the workspace as it now is. No turn may be open."""
+    """`snapshot` is the workspace as it now is, if files were put back. No turn may be open."""
     head, restoring, origin = change.head, change.head.restoring, change.record.origin
     assert restoring is not None
     if source.uid:
@@ -44,6 +46,7 @@ def finish_restore(change: Change, source: Source, since: Since, files: FilesRes
         head.turns, head.spent, head.model_calls = inherited.turns, inherited.spent, inherited.model_calls
         head.extra_tokens, head.extra_cost_usd = inherited.extra_tokens, inherited.extra_cost_usd
         head.versions_before = inherited.versions_before + source.state.version
+    snapshot = snapshot or head.position.files
     skipped = rewind(change, source, since, with_files=files is not None)
     head.position.files, head.restoring = snapshot, None
     command = restoring.command
@@ -52,7 +55,7 @@ def finish_restore(change: Change, source: Source, since: Since, files: FilesRes
         version=change.state.version,
         restored_from=source.state.version,
         origin=origin.run if origin and source.uid else None,
-        previous=None if source.uid else change.base.version,
+        previous=None if source.uid and not files else change.base.version,
         stage=head.position.stage,
         duration_ms=max(change.now_ms - restoring.began_ms, 0),
         writes=tuple(since.writes[-MAX_LISTED_WRITES:]),
@@ -66,6 +69,14 @@ def finish_restore(change: Change, source: Source, since: Since, files: FilesRes
         if not head.paused:
             change.emit("input.requested", kind="pause", reason="restored", by=command.by, command=command.id)
         head.paused = head.is_restored = True
+    advance(change)
+
+
+def abandon_restore(change: Change, reason: str) -> None:
+    head = change.head
+    assert head.restoring is not None
+    change.emit("command.failed", command=head.restoring.command.id, command_type="restore", reason=reason)
+    head.restoring, head.ending = None, head.ending or Ending(status="failed", error=f"{reason}.")
     advance(change)
 
 

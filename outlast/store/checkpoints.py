@@ -139,6 +139,9 @@ class Checkpoints:
                 stretches.append(stretch := source._stretch(tip, version))
                 if stretch.base is None:
                     break
+                if stretch.base.uid and self._store.keys(source.layout.origin, 1):
+                    tip = source.read_full(source.layout.origin, stretch.base.version)
+                    break
                 version = stretch.base.version
                 source = Checkpoints(self._store, stretch.base.uid, self._run) if stretch.base.uid else source
         except BrokenError as error:
@@ -152,13 +155,13 @@ class Checkpoints:
         for key in self._store.keys(self.layout.fulls):
             if number_in(key) <= version:
                 with suppress(BrokenError):  # The incremental checkpoints hold all that it does.
-                    return self.read_full(key)
+                    return self.read_full(key, number_in(key))
         return Tip(State())
 
-    def read_full(self, key: str) -> Tip:
+    def read_full(self, key: str, version: int) -> Tip:
         plain = unseal(key, self._store.get([key])[0])
         full = Full.model_validate_json(plain)
-        if full.version != number_in(key):
+        if full.version != version:
             raise damaged(key, f"holds checkpoint {full.version}")
         return Tip(State(full.version, full.head, full.regions, full.applied), full.checksum, len(plain))
 

@@ -22,8 +22,13 @@ class Layout:
     def __init__(self, store: Store, uid: str) -> None:
         self._store, self.uid = store, uid
         self.incrementals, self.fulls, self.archives = f"{uid}/c/", f"{uid}/f/", f"{uid}/l/"
-        self.floors, self._pins, self._lost = f"{uid}/x/", f"{uid}/pin/", f"{uid}/lost/"
+        self.floors, self.pinned, self._lost = f"{uid}/x/", f"{uid}/pin/", f"{uid}/lost/"
         self.tombstone = self.floors + _TOMBSTONE
+        self.origin = f"{uid}/origin"
+        """In a fork that was imported: the state that it began from."""
+
+    def is_mark(self, key: str) -> bool:
+        return key.startswith((self.floors, self.pinned, self._lost))
 
     def incremental(self, version: int) -> str:
         return f"{self.incrementals}{_LAST_VERSION - version:09d}"
@@ -44,7 +49,7 @@ class Layout:
 
         This writes and then looks at the floor; prune raises the floor and then looks at the pins. One sees the other.
         """
-        key = f"{self._pins}{holder}/{newest_first(version)}"
+        key = f"{self.pinned}{holder}/{newest_first(version)}"
         self._store.create(key, b"")
         if self.floor() <= version:
             return True
@@ -53,7 +58,7 @@ class Layout:
 
     def pins(self) -> list[tuple[str, int, str]]:
         """Each one's holder, version and key."""
-        return [(key.split("/")[2], number_in(key), key) for key in self._store.keys(self._pins)]
+        return [(key.split("/")[2], number_in(key), key) for key in self._store.keys(self.pinned)]
 
     def give_up(self, version: int) -> None:
         """Let the log be read past a damaged checkpoint."""

@@ -77,16 +77,16 @@ class StoredRun:
         uids = (self.record.uid, *(self.record.origin.uids if self.record.origin else ()))
         return ["/".join((uid, *parts)) for uid in uids]
 
-    def _read_shared(self, *parts: str) -> bytes:
+    def find_shared(self, *parts: str) -> tuple[str, bytes | None]:
         keys = self.shared_keys(*parts)
         found = ((key, sealed) for key in keys if (sealed := self.store.get([key])[0]) is not None)
-        return unseal(*next(found, (keys[0], None)))
+        return next(found, (keys[0], None))
 
     def put_spec(self, spec: AgentSpec) -> None:
         self.store.create(self._key("spec", spec.digest), seal(spec.dump()))
 
     def spec(self, digest: str) -> AgentSpec:
-        return AgentSpec.model_validate_json(self._read_shared("spec", digest))
+        return AgentSpec.model_validate_json(unseal(*self.find_shared("spec", digest)))
 
     def put_blob(self, data: bytes) -> str:
         name = hashlib.sha256(data).hexdigest()[:32]
@@ -97,7 +97,7 @@ class StoredRun:
         return any(self.store.keys(key, 1) == [key] for key in self.shared_keys("blob", name))
 
     def blob(self, name: str) -> bytes:
-        return self._read_shared("blob", name)
+        return unseal(*self.find_shared("blob", name))
 
     def by_reference(self, parts: Iterable[V]) -> tuple[V, ...]:
         """`parts` with the bytes of their images and files moved into blobs."""

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Depends, Header
 
 from outlast.client import Client, Run
 from outlast.client.operations import Pollers
-from outlast.client.run import make_command
+from outlast.client.sending import make_command
 from outlast.client.status import stored_status
 from outlast.client.unserved import finish_cancelling
 from outlast.core.base import ID_PATTERN

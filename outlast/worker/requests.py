@@ -11,10 +11,9 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from outlast.activities.host import Host, WrongWorkerError
 from outlast.agent.tables import known_keys
-from outlast.client.client import check_same, new_record
 from outlast.client.priority import with_priority
-from outlast.client.run import make_command
-from outlast.client.sending import earlier_sending
+from outlast.client.records import check_same, new_record
+from outlast.client.sending import earlier_sending, make_command
 from outlast.core.base import MIB
 from outlast.core.events import Event
 from outlast.core.text import clean_json, clip, one_line

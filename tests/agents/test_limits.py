@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from outlast import Agent, tool
-from outlast.client.client import new_record
+from outlast.client.records import new_record
 from outlast.models import Reply, ScriptedModel, Usage, call
 from outlast.names import queue_of
 from outlast.store.runs import StoredRun

@@ -9,7 +9,7 @@ import pytest
 from outlast import TurnError, UsageError
 from outlast.activities.commit import apply_commands
 from outlast.activities.pulse import Pulse
-from outlast.client.run import make_command
+from outlast.client.sending import make_command
 from outlast.models.base import Delta
 from outlast.models.scripted import call
 from tests.support.mock_model import MockModel, Step

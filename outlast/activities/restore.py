@@ -1,0 +1,116 @@
+"""The worker's part in a restore or a fork: checking its target, and finishing it once nothing is open."""
+
+from collections.abc import Callable
+from functools import partial
+
+from outlast.activities.files import restore_files
+from outlast.activities.host import Host, OpenRun
+from outlast.activities.pulse import Pulse
+from outlast.core.change import Change, Source
+from outlast.core.commands import Command, Malformed
+from outlast.core.events import FilesRestored
+from outlast.core.restoring import FORK, Since, abandon_restore, end_dangling, finish_restore, rewind
+from outlast.core.state import RunRecord
+from outlast.errors import DamagedError, UsageError
+from outlast.past.mending import plan_mend
+from outlast.past.since import read_since
+from outlast.past.targets import files_at, hold_target, source_of
+from outlast.snapshots import SnapshotError
+from outlast.store.base import off_loop
+from outlast.store.envelope import BrokenError
+from outlast.store.journal import Journal, insist
+from outlast.store.runs import StoredRun
+
+
+def fork_command(record: RunRecord) -> list[Command]:
+    """A fork's record is its first command, so a client that dies after making it leaves nothing half done."""
+    if (origin := record.origin) is None:
+        return []
+    given = {name: getattr(origin, name) for name in ("version", "files", "by", "why")}
+    return [Command(id=FORK, type="restore", to=str(origin.version), **given)]
+
+
+async def checked(run: OpenRun, command: Command | Malformed) -> Command | Malformed:
+    """A restore that cannot be made is refused before it ends anything."""
+    if isinstance(command, Malformed) or command.type != "restore" or command.id in run.journal.state.applied:
+        return command
+    try:
+        return command.model_copy(update={"version": await off_loop(hold_target, run.stored, command)})
+    except (UsageError, BrokenError) as error:
+        return Malformed(id=command.id, type="restore", problem=str(error).rstrip("."))
+
+
+async def finish(host: Host, run: OpenRun, pulse: Pulse) -> None:
+    head = run.journal.state.head
+    if head.restoring is None or head.turn:
+        return
+    command = head.restoring.command
+    pulse.operation, pulse.phase = "restore", "loading"
+    try:
+        source, since = await insist(_read, run.stored, command, waiting=pulse.waiting_on)
+        files, snapshot = await _put_files_back(host, run, command, pulse) if command.files else (None, "")
+    except (UsageError, BrokenError, SnapshotError) as error:
+        await _store(run, command, partial(abandon_restore, reason=str(error).rstrip(".")), pulse)
+    else:
+        await _store(
+            run, command, partial(finish_restore, source=source, since=since, files=files, snapshot=snapshot), pulse
+        )
+
+
+async def _store(run: OpenRun, command: Command, rule: Callable[[Change], None], pulse: Pulse) -> None:
+    def unless_done(change: Change) -> None:
+        if change.head.restoring and change.head.restoring.command.id == command.id:
+            rule(change)
+
+    pulse.phase = "storing"
+    await run.journal.transact(unless_done, pulse.waiting_on)
+
+
+def _read(stored: StoredRun, command: Command) -> tuple[Source, Since]:
+    origin = source_of(stored, command)
+    state = origin.checkpoints.load_at(command.version).state
+    since = read_since(origin, state, origin.checkpoints.newest_version())
+    if origin is not stored:
+        since.may_go_on = True
+        return Source(state, origin.record.uid), since
+    _give_up(stored, since)
+    return Source(state), since
+
+
+def _give_up(stored: StoredRun, since: Since) -> None:
+    for version in since.damaged:
+        stored.checkpoints.layout.give_up(version)
+
+
+async def _put_files_back(host: Host, run: OpenRun, command: Command, pulse: Pulse) -> tuple[FilesRestored, str]:
+    pulse.phase = "restoring files"
+    target = await insist(lambda: files_at(source_of(run.stored, command), command.version), waiting=pulse.waiting_on)
+    done = await restore_files(host, run, target, command.id, pulse.waiting_on)
+
+    def keep_what_was_there(change: Change) -> None:
+        change.head.position.files = done.saved
+
+    await _store(run, command, keep_what_was_there, pulse)
+    left = dict(list(done.left.items())[:50])
+    files = FilesRestored(
+        written=len(done.written), removed=len(done.removed), left=left, has_commits=done.commits_made
+    )
+    return files, done.snapshot
+
+
+async def mend(host: Host, run: OpenRun, seen_version: int, error: DamagedError) -> None:
+    """Give a run whose newest state is damaged a sound one, with nothing open, for a restore to start from."""
+    try:
+        plan = await off_loop(plan_mend, run.stored, seen_version)
+    except BrokenError:
+        raise error from None
+    await off_loop(_give_up, run.stored, plan.since)
+
+    def rule(change: Change) -> None:
+        if change.base is plan.tip.state:
+            end_dangling(change, plan.log)
+            rewind(change, Source(plan.sound), plan.since, with_files=False)
+            change.head.continues = False
+
+    await Journal(run.stored, run.agent.spec, tip=plan.tip).transact(rule)
+    host.forget(run.record.uid)

@@ -1,0 +1,105 @@
+"""A run's past: looking at it, going back to it, and letting go of it."""
+
+import os
+import secrets
+from pathlib import Path
+
+from outlast.client.backend import Backend
+from outlast.client.erasing import delete_run
+from outlast.client.restoring import Restoring, begin_fork, begin_restore
+from outlast.core.events import Restored
+from outlast.errors import UsageError
+from outlast.past.choosing import choose
+from outlast.past.listing import CheckpointInfo, list_checkpoints
+from outlast.past.pruning import Pruned, prune
+from outlast.past.showing import Difference, Shown, diff, show
+from outlast.past.transfer import export_run
+from outlast.past.verifying import Verified, verify
+from outlast.store.base import off_loop
+from outlast.store.runs import StoredRun
+
+
+class Past:
+    """The part of `Run` that deals with checkpoints.
+
+    One is named by its version, or as `latest`, `fullest`, `turn:N` or `timestamp:ISO`.
+    """
+
+    def __init__(self, backend: Backend, id: str, stored: StoredRun | None = None) -> None:
+        self.id = id
+        self._backend, self._found = backend, stored
+
+    async def _stored(self) -> StoredRun:
+        self._found = self._found or await off_loop(StoredRun.open, self._backend.store, self.id)
+        return self._found
+
+    async def checkpoints(self, *, before: int | None = None, limit: int | None = None) -> list[CheckpointInfo]:
+        """Those that can be restored, oldest first. With `limit`, only that many of the newest below `before`."""
+        if any(each is not None and (type(each) is not int or each < 1) for each in (before, limit)):
+            raise UsageError("`before` and `limit` must be whole numbers from 1.")
+        return await off_loop(list_checkpoints, await self._stored(), before, limit)
+
+    async def show(self, at: int | str = "latest") -> Shown:
+        stored = await self._stored()
+        return await off_loop(lambda: show(stored, choose(stored, at)))
+
+    async def diff(self, since: int | str, at: int | str = "latest") -> Difference:
+        stored = await self._stored()
+        return await off_loop(lambda: diff(stored, choose(stored, since), choose(stored, at)))
+
+    async def restore(
+        self, to: int | str, *, files: bool = False, why: str = "", by: str | None = None, command_id: str | None = None
+    ) -> Restored:
+        """End what is open and go back. The run is then paused until a message or `resume`.
+
+        Returns when a worker has applied it. If the wait is given up, the restore is still made.
+        """
+        return await (await self._begin_restore(to, files=files, why=why, by=by, command_id=command_id)).done()
+
+    async def _begin_restore(
+        self, to: int | str, *, files: bool, why: str = "", by: str | None = None, command_id: str | None = None
+    ) -> Restoring:
+        return await begin_restore(self._backend, await self._stored(), to, files, why, by, command_id)
+
+    async def fork(
+        self,
+        to: int | str,
+        *,
+        id: str | None = None,
+        agent: str | None = None,
+        files: bool = False,
+        workspace: str | os.PathLike[str] | None = None,
+        task_queue: str | None = None,
+        why: str = "",
+        by: str | None = None,
+    ) -> Restored:
+        """Restore into a new run, which is then paused. This run is left as it is.
+
+        `agent` names another agent that a worker serves. With an `id`, repeating the call is safe.
+        """
+        stored, run = await self._stored(), f"{self.id[:180]}-fork-{secrets.token_hex(3)}" if id is None else id
+        if agent is not None and task_queue is None and agent.strip() != stored.record.agent:
+            task_queue = self._backend.queue_for(agent.strip())
+        given = {"agent": agent, "workspace": workspace, "task_queue": task_queue}
+        return await (await begin_fork(self._backend, stored, to, run, files=files, why=why, by=by, **given)).done()
+
+    async def verify(self, at: int | str | None = None) -> Verified:
+        """Check one version and all that it needs, or by default everything that the run has stored."""
+        stored = await self._stored()
+        return await off_loop(lambda: verify(stored, None if at is None else choose(stored, at)))
+
+    async def prune(self, keep: int) -> Pruned:
+        """Keep only the `keep` newest versions restorable. The log stays whole."""
+        pruned = await off_loop(prune, await self._stored(), keep)
+        await off_loop(self._backend.store.reclaim)
+        return pruned
+
+    async def delete(self) -> list[str]:
+        """Erase the run and its children from the store and from Temporal. Returns their ids."""
+        deleted = await delete_run(self._backend, await self._stored())
+        self._found = None
+        return deleted
+
+    async def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the run and its children to one file, for `Client.import_run`. The file is not encrypted."""
+        await off_loop(export_run, await self._stored(), Path(path).expanduser().absolute())

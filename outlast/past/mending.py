@@ -1,0 +1,51 @@
+"""A stand-in for a newest state that cannot be loaded, from which a restore can go on."""
+
+import json
+from dataclasses import dataclass
+
+from outlast.core.events import Event
+from outlast.core.restoring import Since
+from outlast.core.state import Head, State
+from outlast.past.choosing import newest_sound
+from outlast.past.since import read_since
+from outlast.store.checkpoint import LINK_CHARS, Tip
+from outlast.store.runs import StoredRun
+
+_UNSEEN = 1000
+"""More events, steps or tickets than a checkpoint adds. Counters skip this many, so that no number is used twice."""
+_COUNTERS = ("turns", "events", "steps", "tickets", "model_calls", "extra_tokens", "extra_cost_usd")
+
+
+@dataclass(frozen=True)
+class Mend:
+    tip: Tip
+    """It has the number of the newest version and what only moves forward, with no turn and no context."""
+    sound: State
+    since: Since
+    log: list[Event]
+
+
+def plan_mend(stored: StoredRun, seen_version: int) -> Mend:
+    """`seen_version` is the newest that Temporal knows of. The store may have lost it."""
+    checkpoints, newest = stored.checkpoints, stored.checkpoints.newest_version()
+    last, sound = max(newest, seen_version), checkpoints.load_at(newest_sound(stored, newest))
+    since = read_since(stored, sound.state, last)
+    head = sound.state.head.model_dump(mode="json", exclude={"turn", "restoring", "position"})
+    applied, log, link, readable = list(sound.state.applied), list[Event](), "", 0
+    for each in checkpoints.between(0, last, []):
+        log += [event for event in each.events(stored.record) if event.type != "command.failed"]
+        link, readable = each.checksum[:LINK_CHARS], each.header.version
+        if readable > sound.state.version:  # A patch holds whole values, so it says something even out of its chain.
+            delta = json.loads(each.delta_json)
+            patch = delta.get("head", {})
+            head |= {name: patch[name] for name in _COUNTERS if patch.get(name)}
+            head["spent"] |= {name: amount for name, amount in (patch.get("spent") or {}).items() if amount}
+            applied += delta.get("applied", ())
+    mended = Head.model_validate(head)
+    mended.events += _UNSEEN * (last - readable)
+    mended.steps += _UNSEEN * len(since.damaged)
+    mended.tickets += _UNSEEN * len(since.damaged)
+    shown = {said.command for event in log for said in event.messages or ()}
+    mended.queue = {command: queued for command, queued in mended.queue.items() if command not in shown}
+    state = State(last, mended, {}, tuple(dict.fromkeys(applied)))
+    return Mend(Tip(state, link if readable == last else ""), sound.state, since, log)

@@ -10,6 +10,7 @@ from outlast.cli.background import detach
 from outlast.cli.screen import err, out
 from outlast.cli.serving import Service, attend, introduce
 from outlast.client import Client, Run
+from outlast.client.elsewhere import refuse_if_elsewhere
 from outlast.client.priority import with_priority
 from outlast.client.records import checked_id, new_record
 from outlast.client.sending import MessageConflictError, was_sent
@@ -72,6 +73,7 @@ async def _begin(client: Client, record: RunRecord, command: Command, args: Name
     backend = client._backend
     if (stored := await off_loop(StoredRun.find, backend.store, record.run)) is None:
         await backend.connection()  # If Temporal cannot be reached, no run is left half made.
+        await refuse_if_elsewhere(backend, record.run)
         stored = await off_loop(StoredRun.create, backend.store, record)
     if stored.record.agent != record.agent:
         raise UsageError(f"Run {record.run} exists, and is of the agent {stored.record.agent}. Use another --id.")

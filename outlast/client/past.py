@@ -5,6 +5,7 @@ import secrets
 from pathlib import Path
 
 from outlast.client.backend import Backend
+from outlast.client.elsewhere import open_run
 from outlast.client.erasing import delete_run
 from outlast.client.restoring import Restoring, begin_fork, begin_restore
 from outlast.core.events import Restored
@@ -30,7 +31,7 @@ class Past:
         self._backend, self._found = backend, stored
 
     async def _stored(self) -> StoredRun:
-        self._found = self._found or await off_loop(StoredRun.open, self._backend.store, self.id)
+        self._found = self._found or await open_run(self._backend, self.id)
         return self._found
 
     async def checkpoints(self, *, before: int | None = None, limit: int | None = None) -> list[CheckpointInfo]:

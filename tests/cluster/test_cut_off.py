@@ -8,6 +8,7 @@ import psycopg
 import pytest
 
 from outlast import Client, UsageError
+from outlast.errors import UnknownRunError
 from outlast.store.layout import newest_first
 from tests.support.proxy import Proxy
 from tests.support.world import script_call, until, until_state
@@ -18,6 +19,11 @@ async def test_a_client_with_another_store_says_so_and_stores_nothing(world, sen
     async with await Client.connect(store=f"sqlite:///{world.folder / 'other.db'}") as other:
         with pytest.raises(UsageError, match=r"Nothing was sent.*another store than .*other\.db"):
             await other.send(world.name, "Go.", run=world.name)
+        for ask in (other.run(world.name).status, other.run(world.name).cancel):
+            with pytest.raises(UnknownRunError, match=r"Temporal has it open.*OUTLAST_STORE"):
+                await ask()
+        with pytest.raises(UnknownRunError, match="outlast ps"):
+            await other.run("absent").status()
     with closing(sqlite3.connect(world.folder / "other.db")) as db:
         assert db.execute("SELECT key FROM objects").fetchall() == []
 

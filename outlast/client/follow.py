@@ -103,9 +103,7 @@ async def follow(
             poll_s = _POLL_S[0] if has_moved and steps else min(poll_s * 1.5, _POLL_S[1])
             if steps:
                 await asyncio.sleep(_BETWEEN_READS_S)  # A fast run is read in batches, and is not slowed by its reader.
-            with suppress(TimeoutError):
-                async with asyncio.timeout(poll_s):
-                    await changed.wait()
+            await changed.until_due(poll_s)
 
 
 class Watchdog:

@@ -8,32 +8,54 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+_MOST_PUT_OFF = 8
+
+
+class Reader(asyncio.Event):
+    """Set when the run changes. Without `to_steps`, not when it only goes on with its steps."""
+
+    def __init__(self, to_steps: bool) -> None:
+        super().__init__()
+        self.loop, self.to_steps, self.has_stepped = asyncio.get_running_loop(), to_steps, False
+
+    async def until_due(self, poll_s: float) -> None:
+        """Until it is time to read the store. While this process makes the run's steps, there is little need to."""
+        for _ in range(_MOST_PUT_OFF):
+            self.has_stepped = False
+            with suppress(TimeoutError):
+                async with asyncio.timeout(poll_s):
+                    await self.wait()
+            if self.is_set() or not self.has_stepped:
+                return
+
+
 _lock = threading.RLock()  # A reader that is garbage-collected may leave while its thread holds the lock.
-_readers: dict[str, dict[asyncio.Event, tuple[asyncio.AbstractEventLoop, bool]]] = {}
+_readers: dict[str, tuple[Reader, ...]] = {}
 _streams: dict[tuple[str, str], Callable[[], str]] = {}
 
 
 @contextmanager
-def listening(uid: str, *, to_steps: bool = True) -> Iterator[asyncio.Event]:
-    changed = asyncio.Event()
+def listening(uid: str, *, to_steps: bool = True) -> Iterator[Reader]:
+    reader = Reader(to_steps)
     with _lock:
-        _readers[uid] = {**_readers.get(uid, {}), changed: (asyncio.get_running_loop(), to_steps)}
+        _readers[uid] = (*_readers.get(uid, ()), reader)
     try:
-        yield changed
+        yield reader
     finally:
         with _lock:
-            if others := {event: how for event, how in _readers[uid].items() if event is not changed}:
+            if others := tuple(each for each in _readers[uid] if each is not reader):
                 _readers[uid] = others
             else:
                 del _readers[uid]
 
 
 def wake(uid: str, *, is_step: bool = False) -> None:
-    """`is_step` says that the run has only gone on with its steps, which one who waits for its end need not hear."""
-    for changed, (loop, to_steps) in _readers.get(uid, {}).items():
-        if (to_steps or not is_step) and not changed.is_set():
+    for reader in _readers.get(uid, ()):
+        if is_step and not reader.to_steps:
+            reader.has_stepped = True
+        elif not reader.is_set():
             with suppress(RuntimeError):  # The reader's loop has closed.
-                loop.call_soon_threadsafe(changed.set)
+                reader.loop.call_soon_threadsafe(reader.set)
 
 
 @contextmanager

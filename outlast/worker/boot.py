@@ -11,7 +11,8 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from outlast.activities.host import Host
 from outlast.activities.recovery import close_lost, held_by
-from outlast.core.summary import triage
+from outlast.client.status import is_at_rest
+from outlast.core.summary import ACTIVE, triage
 from outlast.errors import OutlastError
 from outlast.store.base import off_loop
 from outlast.store.glance import glance
@@ -19,6 +20,7 @@ from outlast.store.runs import StoredRun
 from outlast.tools import guard
 
 _RUN_TIMEOUT_S = 30
+_RESTING_AT_ONCE = 4
 _log = logging.getLogger("outlast")
 
 
@@ -29,6 +31,8 @@ class Orphan:
     incarnations: set[str]
     state: str = "running"
     updated_ms: int = 0
+    is_resting: bool = False
+    """It waits for a person, so it has no step to close."""
 
 
 @dataclass
@@ -42,7 +46,8 @@ async def find_leftovers(host: Host, queues: list[str]) -> Leftovers:
     """Until `recover` has seen to one of these runs, this worker's activities leave it alone."""
     leftovers = await off_loop(_survey, host, queues)
     for orphan in leftovers.orphans:
-        host.recovering[orphan.uid] = asyncio.Event()
+        if not orphan.is_resting:
+            host.recovering[orphan.uid] = asyncio.Event()
     return leftovers
 
 
@@ -71,12 +76,18 @@ def _is_open(host: Host, orphan: Orphan) -> bool:
         _log.warning("Run %s cannot be recovered. %s", orphan.run, error)
         return False
     orphan.state, orphan.updated_ms = seen.summary.state, seen.updated_ms
+    orphan.is_resting = orphan.state not in (*ACTIVE, "waiting_children") and not seen.unapplied
     return not seen.summary.is_terminal
 
 
 async def recover(host: Host, temporal: Temporal, leftovers: Leftovers) -> None:
-    signals = []
-    for orphan in leftovers.orphans:
+    signals, slots = [], asyncio.Semaphore(_RESTING_AT_ONCE)
+
+    async def in_turn(orphan: Orphan) -> bool:
+        async with slots:
+            return await _announce(temporal, orphan)
+
+    for orphan in (each for each in leftovers.orphans if not each.is_resting):
         try:
             async with asyncio.timeout(_RUN_TIMEOUT_S):
                 run = await host.open(orphan.run, orphan.uid)
@@ -87,6 +98,7 @@ async def recover(host: Host, temporal: Temporal, leftovers: Leftovers) -> None:
             if recovered := host.recovering.pop(orphan.uid, None):
                 recovered.set()
         signals.append(asyncio.create_task(_announce(temporal, orphan)))
+    signals += [asyncio.create_task(in_turn(each)) for each in leftovers.orphans if each.is_resting]
     # If any workflow was not told, the next start tries again.
     if all(await asyncio.gather(*signals)):
         for queue, incarnations in leftovers.queues.items():
@@ -101,9 +113,13 @@ async def _announce(temporal: Temporal, orphan: Orphan) -> bool:
     try:
         # Otherwise the signal's task would first wait for the dead worker, on the queue that was its own.
         await temporal.workflow_service.reset_sticky_task_queue(request, retry=True)
+        handle = temporal.get_workflow_handle(orphan.run)
+        # A signal has the workflow replayed, which for thousands of waiting runs would take minutes at each deploy.
+        if orphan.is_resting and is_at_rest(await handle.describe()):
+            return True
         for incarnation in sorted(orphan.incarnations):
             body = {"id": f"restart-{incarnation}", "incarnation": incarnation}
-            await temporal.get_workflow_handle(orphan.run).signal("worker_restarted", body)
+            await handle.signal("worker_restarted", body)
     except RPCError as error:
         if error.status != RPCStatusCode.NOT_FOUND:
             _log.warning("Run %s goes on after its heartbeat timeout: Temporal said %s", orphan.run, error.message)

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from outlast import Client, UsageError
+from outlast.client.status import is_at_rest
 from outlast.server.process import ensure_server, server_status
 from tests.support.mock_model import PROTOCOLS, MockModel, Redacted, Step, Thinking, Tries, call
 from tests.support.world import script_call, until, until_state
@@ -304,6 +305,26 @@ async def test_a_worker_that_starts_leaves_a_live_workers_run_alone(world, clien
 
     assert await turn.result() == "Done."
     assert world.ends(turn.run) == ["model completed", "append completed", "model completed"]
+
+
+async def test_a_restart_wakes_no_run_that_only_waits_for_a_person(world, client, workflow):
+    world.agent_file(
+        [[script_call("append", line="paid")], "Done."], tools=["append"], extra='[approvals]\nappend = "ask"'
+    )
+    worker, turn = world.worker(), await client.send(world.name, "Pay.")
+    (pending,), handle = (await turn.run.wait()).pending, workflow(turn.run.id)
+
+    async def events_at_rest():
+        return is_at_rest(description := await handle.describe()) and description.history_length
+
+    events, (note,) = await until(events_at_rest), world.home.glob("workers/*/*/*")
+    world.kill(worker)
+    world.worker()
+    await until(lambda: not note.exists(), "the new worker to have seen to the run")
+
+    assert await events_at_rest() == events
+    await turn.run.approve(pending.call)
+    assert (await turn.result(), world.lines()) == ("Done.", ["paid"])
 
 
 async def test_killing_the_server_during_a_write_interrupts_nothing(bare):

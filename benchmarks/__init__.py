@@ -1,1 +1,1 @@
-"""Benchmarks. Each is a command, `python -m benchmarks.NAME`, that exits with 1 if it misses a target."""
+"""Benchmarks. `python -m benchmarks` and each `python -m benchmarks.NAME` exit with 1 if they miss a target."""

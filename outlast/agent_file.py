@@ -55,7 +55,7 @@ def _from_toml(file: Path, needs_model: bool) -> Agent:
         raise UsageError("its values are nested too deeply. Flatten them.") from None
     except ValueError as error:
         raise UsageError(_syntax_error(error, text)) from None
-    if "model" not in fields:
+    if not fields.keys() & {"model", "harness"}:
         if needs_model:
             raise UsageError('`model`: is missing. Add a line such as model = "openai:gpt-5" above the first [table].')
         fields["model"] = "scripted:"  # About to be replaced.

@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 from jsonschema import Draft202012Validator
 
-from outlast.agent import definition, regions, stages, toolbox
+from outlast.agent import definition, harness, regions, stages, toolbox
 from outlast.core.settings import Effect, Policy, Taint
 from outlast.core.spec import Checkpointing, FanOut, Limits, ModelSpec, Recovery, RegionKind, ToolSpec
 from outlast.tools import mcp
@@ -19,6 +19,7 @@ VALIDATOR = Draft202012Validator(SCHEMA)
 KEYS = {
     "": definition.KEYS,
     "model": ModelSpec.model_fields,
+    "harness": harness.HARNESS_KEYS,
     "limits": Limits.model_fields,
     "recovery": Recovery.model_fields,
     "workspace": definition.WORKSPACE_KEYS,
@@ -59,17 +60,18 @@ def test_the_schema_has_the_words_that_the_loader_takes():
 
 
 def test_the_reference_names_every_key():
-    docs = DOCS + (ROOT / "docs/mcp.md").read_text()
+    docs = DOCS + (ROOT / "docs/mcp.md").read_text() + (ROOT / "docs/harnesses.md").read_text()
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", docs))))
     assert {key for keys in KEYS.values() for key in keys} - named == set()
 
 
 def test_the_examples_and_the_docs_match_the_schema():
     files = [path.read_text() for path in (ROOT / "examples").glob("*.toml")]
-    blocks = re.findall(r"```toml\n(.*?)```", DOCS, re.DOTALL)
+    blocks = re.findall(r"```toml\n(.*?)```", DOCS + (ROOT / "docs/harnesses.md").read_text(), re.DOTALL)
     assert files and blocks
     for text in files + blocks:
-        VALIDATOR.validate({"model": "scripted:", **tomllib.loads(text)})
+        fields = tomllib.loads(text)
+        VALIDATOR.validate(fields if "harness" in fields else {"model": "scripted:", **fields})
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from outlast.activities.commit import apply_commands
 from outlast.activities.confinement import OutsideRootError, refuse
 from outlast.activities.files import ready_workspace
 from outlast.activities.gate import pass_gate
+from outlast.activities.harness_turn import run_harness
 from outlast.activities.host import Host, OpenRun, WrongWorkerError
 from outlast.activities.job import HaltedError, Job, interval_s, ticks_s
 from outlast.activities.model_call import call_model
@@ -33,6 +34,7 @@ _CARRY_OUT: dict[StepKind, Callable[[Job, Step], Awaitable[None]]] = {
     "tool_call": call_tool,
     "gate": pass_gate,
     "recovery": check_call,
+    "harness_turn": run_harness,
 }
 _MIN_STALE_AFTER_S = 5
 _QUIET = ApplicationErrorCategory.BENIGN

@@ -116,6 +116,9 @@ async def _prepare(job: Job, turn: Turn, spec: AgentSpec, choice: ModelSpec) -> 
 async def warm(agent: Bindings, choice: ModelSpec) -> None:
     """Import the provider's SDK and the price list. If that fails, the call itself says why."""
     with suppress(Exception):
+        if agent.harness:
+            await in_thread(agent.harness.session_type)
+            return
         model = agent.model(choice)
         if choice.name not in _looked_up:
             await asyncio.to_thread(lambda: (catalog.window_of(choice, model), catalog.has_price(choice)))

@@ -24,12 +24,15 @@ from outlast.tools.context import Done, NotDone, ToolError
 from outlast.tools.results import to_content
 
 _CHECK_TIMEOUT_S = 60
+_MAY_WRITE = ("gate", "harness_turn")
 
 
 async def close_lost(host: Host, run: OpenRun, given_up: Mapping[str, str]) -> None:
     """End the steps whose workers are proven dead, and those in `given_up`, which has a reason for each step id."""
     lost: dict[str, Lost] = {}
     swept: set[str] = set()
+    turn = run.journal.state.head.turn
+    folded = [step.step for step in turn.harness.exchange.open.values()] if turn and turn.harness else []
     for attempt in [step.attempt for step in run.journal.state.steps.values() if step.attempt]:
         is_dead = _is_dead(host, attempt)
         if is_dead and attempt.incarnation not in swept:  # Nothing of it may act after we say that it is over.
@@ -37,7 +40,8 @@ async def close_lost(host: Host, run: OpenRun, given_up: Mapping[str, str]) -> N
             await asyncio.to_thread(guard.sweep, attempt.incarnation)
         if is_dead or attempt.step in given_up:
             partial = await off_loop(run.stored.partial, attempt.step)
-            lost[attempt.step] = Lost(given_up.get(attempt.step, "worker_lost"), partial=partial, over=is_dead)
+            inner = {step: found for step in folded if (found := await off_loop(run.stored.partial, step))}
+            lost[attempt.step] = Lost(given_up.get(attempt.step, "worker_lost"), "", partial, is_dead, inner=inner)
     if not lost:
         return
 
@@ -47,12 +51,12 @@ async def close_lost(host: Host, run: OpenRun, given_up: Mapping[str, str]) -> N
 
     state = run.journal.state
     steps = [step for step in state.steps.values() if step.attempt and step.attempt.step in lost]
-    if any(state.calls[step.call].effect != "read" if step.call else step.kind == "gate" for step in steps):
+    if any(state.calls[step.call].effect != "read" if step.call else step.kind in _MAY_WRITE for step in steps):
         await transact_with_files(host, run, rule, lambda _: nullcontext())
     else:
         await run.journal.transact(rule)
     with suppress(StoreError):
-        for step in lost:
+        for step in (*lost, *folded):
             await off_loop(run.stored.drop_partial, step)
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel
 
 from outlast.agent.budgets import check_budgets
+from outlast.agent.harness import check_price
 from outlast.agent.models import all_models, endpoint_of
 from outlast.agent.output import judge
 from outlast.agent.patterns import RESERVED, matching
@@ -20,6 +21,7 @@ from outlast.agent.toolbox import Approval, Toolbox
 from outlast.core.spec import AgentSpec, ModelSpec, ToolSpec
 from outlast.core.text import clean
 from outlast.errors import UsageError
+from outlast.harnesses.kinds import Harness
 from outlast.models import registry
 from outlast.models.base import Model
 from outlast.tools.tool import Hook, Tool
@@ -44,6 +46,7 @@ class Bindings:
     before_tool: Hook | None
     subagents: Mapping[str, "Bindings"]
     """Those that are tools, and those that stages fan out to."""
+    harness: Harness | None
     _toolbox: Toolbox
     _own_models: Mapping[str, Model]
     _approvals: Mapping[str, Mapping[str, Approval]]
@@ -158,6 +161,7 @@ class Bindings:
         """The environment variables that hold keys of its models, an older spec's included, servers and sub-agents."""
         specs = [spec for _, spec in all_models(self.spec)] + [spec for spec, _ in list(self._made.values())]
         return _OWN_SECRETS.union(
+            self.harness.secret_names if self.harness else (),
             *(registry.secret_names(spec) for spec in specs if spec.name not in self._own_models),
             *(server.secret_names for server in self._toolbox.servers.values()),
             *(child.secret_names for child in self.subagents.values()),
@@ -173,6 +177,10 @@ class Bindings:
         if payer is None and self.spec.limits.max_cost_usd is not None:
             payer = self.spec.name
         with naming(str(self._file or f"Agent {self.spec.name}")):
+            if self.harness:
+                self.harness.check()
+                if payer:
+                    check_price(self.harness, self.spec.models[0], payer)
             for where, spec in all_models(self.spec):
                 with naming(f"`{where}`"):
                     if spec.name not in self._own_models:

@@ -14,12 +14,13 @@ from pydantic import BaseModel
 from outlast.agent.bindings import Bindings, OfContext
 from outlast.agent.budgets import check_budgets
 from outlast.agent.files import loading, prompt_of
+from outlast.agent.harness import check_limits, harness_approvals, harness_recovery, read_harness
 from outlast.agent.models import Models, all_models, endpoint_of
 from outlast.agent.modules import referred_to
 from outlast.agent.output import read_output
 from outlast.agent.regions import read_regions
 from outlast.agent.stages import Stages, policies
-from outlast.agent.tables import MAX_NAME_CHARS, flag, known_keys, naming, settings, text
+from outlast.agent.tables import MAX_NAME_CHARS, flag, known_keys, naming, settings, text, words
 from outlast.agent.toolbox import Toolbox
 from outlast.core.spec import AgentSpec, Checkpointing, Limits, ModelSpec, Recovery
 from outlast.errors import UsageError
@@ -37,6 +38,7 @@ class Agent:
     Args:
         model: `provider:model`, a dict with a `name` and settings, a `Model` or a Pydantic AI model. A list of
             these is tried in order.
+        harness: In place of `model`: `"codex"`, `"claude"`, or a dict with such a `name`, or a command as `acp`.
         name: What clients call the agent: 1 to 64 letters, digits and `._-`.
         description: What another agent is told of this one, when it has it as a tool.
         prompt: The system prompt, or a function from the caller's context to it.
@@ -61,9 +63,10 @@ class Agent:
     def __init__(
         self,
         *,
-        model: ModelChoice | Sequence[ModelChoice] | Any,
+        model: ModelChoice | Sequence[ModelChoice] | Any = None,
         name: str = "agent",
         description: str = "",
+        harness: str | Mapping[str, Any] | None = None,
         prompt: str | OfContext = "",
         prompt_file: str | os.PathLike[str] | None = None,
         tools: Sequence["str | os.PathLike[str] | Tool | Agent | Callable[..., Any]"] = (),
@@ -86,10 +89,17 @@ class Agent:
         name = _name(name)
         _check_functions(prompt, prompt_file, api_key)
         models = Models(folder)
-        choices = models.read(model)
+        program = None
+        if harness is not None:
+            given = {"model": model, "tools": tools, "tool": tool, "mcp": mcp, "regions": regions, "stages": stages}
+            given |= {"before_model": before_model, "before_tool": before_tool, "api_key": api_key}
+            program, stand_in = read_harness(harness, folder, given)
+        elif model is None:
+            raise UsageError('`model`: is missing. Give one such as "openai:gpt-5", or a `harness`.')
+        choices = (stand_in,) if program else models.read(model)
         region_specs = read_regions(regions, folder)
         toolbox = Toolbox(folder, tools, mcp, tool, region_specs)
-        rules = toolbox.approvals(approvals, "approvals")
+        rules = harness_approvals(approvals) if program else toolbox.approvals(approvals, "approvals")
         staging = Stages(folder, models, choices, toolbox, region_specs)
         schema, output_model = read_output(output, folder)
         spec = AgentSpec(
@@ -101,7 +111,8 @@ class Agent:
             ask_user=toolbox.ask_user,
             approvals=policies(rules),
             limits=settings(Limits, limits, "limits"),
-            recovery=settings(Recovery, recovery, "recovery"),
+            recovery=harness_recovery(recovery) if program else settings(Recovery, recovery, "recovery"),
+            harness=program.kind if program else "",
             checkpoints=settings(Checkpointing, checkpoints, "checkpoints"),
             snapshots=_snapshots(workspace),
             regions=region_specs,
@@ -109,6 +120,8 @@ class Agent:
             output=schema,
             servers=tuple(toolbox.servers),
         )
+        if program:
+            check_limits(program, spec.limits)
         check_budgets(spec, lambda each: each.window)
         if toolbox.subagents and spec.limits.max_depth == 0:
             raise UsageError(f"`limits.max_depth`: at 0, `{next(iter(toolbox.subagents))}` could never run. Raise it.")
@@ -117,6 +130,7 @@ class Agent:
             before_model=_hook(before_model, "before_model", folder),
             before_tool=_hook(before_tool, "before_tool", folder),
             subagents=toolbox.subagents,
+            harness=program,
             _toolbox=toolbox,
             _own_models=models.own,
             _approvals={"": rules, **staging.approvals},
@@ -148,11 +162,19 @@ KEYS = tuple(key for key in inspect.signature(Agent).parameters if key != "api_k
 def with_model(agent: Agent, model: str) -> Agent:
     """A copy that uses `model` in every stage and sub-agent. A script's path is relative to the current folder."""
     changed = copy.copy(agent)
-    changed._bindings = _with_models(agent._bindings, Models(Path()).read(model))
+    if harness := agent._bindings.harness:
+        spec, name = agent._bindings.spec, words(model, "model").strip().removeprefix(f"{harness.kind}:")
+        fields = {key: getattr(spec, key) for key in AgentSpec.model_fields}
+        spec = AgentSpec(**fields | {"models": (ModelSpec(name=f"{harness.kind}:{name}"),)})
+        changed._bindings = replace(agent._bindings, spec=spec, harness=replace(harness, model=name))
+    else:
+        changed._bindings = _with_models(agent._bindings, Models(Path()).read(model))
     return changed
 
 
 def _with_models(old: Bindings, models: tuple[ModelSpec, ...]) -> Bindings:
+    if old.harness:  # It can use only its own maker's models.
+        return old
     # A key made for one endpoint must not be sent to another.
     same_endpoint = all(endpoint_of(each) == endpoint_of(models[0]) for _, each in all_models(old.spec))
     stages = {name: stage.model_copy(update={"models": ()}) for name, stage in old.spec.stages.items()}

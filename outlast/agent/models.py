@@ -39,12 +39,12 @@ class Models:
         table = known_keys(choice, ModelSpec.model_fields, where) if is_table else {"name": choice}
         given = table.get("name", "")
         if isinstance(given, str):
-            spec, given = _named(_settings(table, where), where, self._folder), None
+            spec, given = _named(settings_of(table, where), where, self._folder), None
         else:
             mine = _as_model(given, f"{where}.name" if is_table else where)
             if unused := table.keys() & {"base_url", "api_key_env", "params"}:
                 raise UsageError(f"`{where}.{min(unused)}`: cannot reach a model object. Set it on the object.")
-            spec = _settings(table | {"name": mine.name}, where)
+            spec = settings_of(table | {"name": mine.name}, where)
             self.own.setdefault(spec.name, mine)
         if self._given.setdefault(spec.name, given) is not given:
             raise UsageError(f"`{where}`: another model is also named {spec.name!r}. Give your own a different name.")
@@ -53,7 +53,7 @@ class Models:
 
 def all_models(spec: AgentSpec) -> Iterator[tuple[str, ModelSpec]]:
     """Each model of the agent and of its stages, with the key that names it."""
-    yield from (("model", model) for model in spec.models)
+    yield from (("model", model) for model in spec.models if not spec.harness)
     for name, stage in spec.stages.items():
         yield from ((f"stages.{name}.model", model) for model in stage.models)
 
@@ -77,7 +77,7 @@ def _as_model(given: object, where: str) -> Model:
     return adapted
 
 
-def _settings(table: dict[str, Any], where: str) -> ModelSpec:
+def settings_of(table: dict[str, Any], where: str) -> ModelSpec:
     if (price := table.get("usd_per_million")) is not None and not (
         isinstance(price, list | tuple)
         and len(price) == 2

@@ -17,7 +17,18 @@ from outlast.errors import UsageError
 S = TypeVar("S", bound=Settings)
 
 MAX_NAME_CHARS = 64
-_TOP_LEVEL = ("name", "description", "model", "prompt", "prompt_file", "tools", "output", "before_model", "before_tool")
+_TOP_LEVEL = (
+    "name",
+    "description",
+    "model",
+    "harness",
+    "prompt",
+    "prompt_file",
+    "tools",
+    "output",
+    "before_model",
+    "before_tool",
+)
 
 
 @contextmanager

@@ -135,13 +135,7 @@ class Toolbox:
     def _shell_rules(self, table: dict[str, Any], where: str) -> Approval:
         if "command" not in self.specs["shell"].parameters.get("properties", {}):
             raise UsageError(f'`{where}`: this `shell` has no `command` to judge. Write "allow", "ask" or "deny".')
-        allow, deny = (
-            tuple(words(each, at).strip() for at, each in listed(table.get(key, ()), f"{where}.{key}"))
-            for key in ("allow", "deny")
-        )
-        default = choice(table.get("default", "ask"), Policy, f"{where}.default")
-        with naming(f"`{where}`"):
-            return ShellRules(allow=allow, deny=deny, default=default).decide
+        return shell_rules(table, where)
 
     def _add(self, entry: object) -> None:
         if isinstance(entry, str) and entry.strip().lower() == "ask_user":
@@ -187,6 +181,16 @@ class Toolbox:
     def _options_of(self, name: str) -> dict[str, Any]:
         farthest_first = reversed(matching(self.options, name))
         return {key: value for pattern in farthest_first for key, value in self.options[pattern].items()}
+
+
+def shell_rules(table: dict[str, Any], where: str) -> Approval:
+    allow, deny = (
+        tuple(words(each, at).strip() for at, each in listed(table.get(key, ()), f"{where}.{key}"))
+        for key in ("allow", "deny")
+    )
+    default = choice(table.get("default", "ask"), Policy, f"{where}.default")
+    with naming(f"`{where}`"):
+        return ShellRules(allow=allow, deny=deny, default=default).decide
 
 
 def _servers(tables: object, folder: Path) -> "dict[str, McpServer]":

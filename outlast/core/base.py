@@ -24,3 +24,9 @@ class Value(BaseModel):
     def plain(self) -> dict[str, Any]:
         """As JSON values, which any Temporal data converter can carry."""
         return self.model_dump(mode="json", exclude_defaults=True)
+
+
+class Editable(BaseModel):
+    """A part of the head. None is only ever a default, so it is never stored and a delta can use it for `deleted`."""
+
+    model_config = ConfigDict(defer_build=True, ser_json_bytes="base64", val_json_bytes="base64")

@@ -58,7 +58,7 @@ def left(change: Change) -> tuple[int | None, float | None]:
     )
 
 
-def _reached(change: Change) -> tuple[str, str] | None:
+def reached(change: Change) -> tuple[str, str] | None:
     turn, spent, (tokens, dollars) = change.turn, change.head.spent, left(change)
     steps, seconds = steps_and_time_left(change)
     if steps <= 0:
@@ -74,8 +74,8 @@ def _reached(change: Change) -> tuple[str, str] | None:
 
 def is_at_limit(change: Change) -> bool:
     turn = change.turn
-    if turn.at_limit is None and (reached := _reached(change)):
-        name, what = reached
+    if turn.at_limit is None and (found := reached(change)):
+        name, what = found
         turn.at_limit = Pending(call=name, kind="limit", detail=f"{what}, and has reached its `{name}`.")
         change.emit("input.requested", kind="limit", call=name, detail=turn.at_limit.detail)
     return turn.at_limit is not None

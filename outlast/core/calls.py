@@ -1,10 +1,11 @@
 """The life of a tool call: asked about, dispatched, perhaps in doubt, and given exactly one result."""
 
+import json
 from typing import Any, Literal
 
 from outlast.core.base import Value
 from outlast.core.change import Change
-from outlast.core.content import Content, Message, Text, ToolResult, attachments_of, text_of
+from outlast.core.content import Content, Message, Text, ToolCall, ToolResult, attachments_of, text_of
 from outlast.core.events import Partial, shown_arguments
 from outlast.core.regions import put
 from outlast.core.settings import Taint, highest
@@ -39,7 +40,11 @@ def describe(change: Change, call_id: str) -> dict[str, Any]:
 def give_result(change: Change, call_id: str, outcome: Outcome, *, was_run: bool = True) -> None:
     """Close the call. Results stand in the order of their calls, whichever comes first."""
     state, turn = change.state, change.turn
-    name = turn.calls.pop(call_id).tool
+    call = turn.calls.pop(call_id)
+    if turn.harness:
+        record_pair(change, call_id, call.tool, json.dumps(shown_arguments(call.arguments)), outcome)
+        return
+    name = call.tool
     tool = change.spec.tool(name) if was_run else None
     turn.steps = {ticket: step for ticket, step in turn.steps.items() if step.call != call_id}
     content, taint = outcome.content, highest(outcome.taint, tool.returns if tool else "public")
@@ -57,6 +62,19 @@ def give_result(change: Change, call_id: str, outcome: Outcome, *, was_run: bool
     change.head.position.tool_calls += 1
     change.head.position.failed_calls += outcome.is_error
     change.head.position.has_cut_output |= outcome.is_cut
+
+
+def record_pair(change: Change, call_id: str, tool: str, arguments: str, outcome: Outcome) -> None:
+    """A harness's call enters the conversation together with its result, so the two are always paired."""
+    taint, result = (
+        change.head.position.taint,
+        ToolResult(call=call_id, content=outcome.content, is_error=outcome.is_error),
+    )
+    call = ToolCall(id=call_id, name=tool, arguments=arguments)
+    change.add(Entry(message=Message(role="assistant", parts=(call,))), taint=taint)
+    change.add(Entry(message=Message(role="tool", parts=(result,))), taint=taint)
+    change.head.position.tool_calls += 1
+    change.head.position.failed_calls += outcome.is_error
 
 
 def answer(

@@ -10,13 +10,14 @@ from outlast.core.state import State, Step, StepKind
 from outlast.core.summary import RunState, summarise
 from outlast.core.text import one_line
 
-ActivityKind = Literal["model_call", "tool_call", "recovery"]
+ActivityKind = Literal["model_call", "tool_call", "recovery", "harness_turn"]
 _ACTIVITY: dict[StepKind, ActivityKind] = {
     "model_call": "model_call",
     "compaction": "model_call",
     "tool_call": "tool_call",
     "gate": "tool_call",
     "recovery": "recovery",
+    "harness_turn": "harness_turn",
 }
 _LABEL_CHARS = 60
 
@@ -100,6 +101,8 @@ def cursor_of(state: State, *, after_ticket: int | None, private: bool, redact: 
 def _label(state: State, step: Step, private: bool, redact: Callable[[str], str]) -> str:
     if step.kind == "gate":
         return "gate"
+    if step.kind == "harness_turn":
+        return f"harness turn {state.head.turns}"
     if not step.call:
         return f"reply {state.head.position.iteration + 1}"
     call = state.tool_call(step.call)

@@ -121,6 +121,8 @@ class Event(Value):
     stage: str | None = None
     region: str | None = None
     child: str | None = None
+    thread: str | None = None
+    """Which of a harness's own sub-agents the step belongs to."""
     step: str | None = None
     kind: str | None = None
     call: str | None = None
@@ -137,6 +139,8 @@ class Event(Value):
     offset: int | None = None
     output: str | None = None
     attachments: tuple[str, ...] | None = None
+    blob: str | None = None
+    """For a harness's step: the whole of the `arguments` or `output` that are shown cut."""
     partial: Partial | None = None
     usage: Usage | None = None
     duration_ms: int | None = None

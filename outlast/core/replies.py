@@ -137,10 +137,10 @@ def _rule_on(change: Change, call_id: str, verdict: Verdict, taint: Taint) -> No
     elif tool and call.why_asked and tool.on_taint == "deny":
         answer(change, call_id, "denied", "taint", call.why_asked, "policy")
     elif call.why_asked or verdict.ruling == "ask":
-        _ask(change, call_id, verdict.text)
+        ask_approval(change, call_id, verdict.text)
 
 
-def _ask(change: Change, call_id: str, preview: str) -> None:
+def ask_approval(change: Change, call_id: str, preview: str) -> None:
     """An approval given in advance never covers a call that asks because of taint."""
     call = change.turn.calls[call_id]
     in_advance = "--yes" if change.record.approve_all else "always" if call.tool in change.head.allowed_tools else ""

@@ -188,6 +188,8 @@ class AgentSpec(Value):
     limits: Limits = Limits()
     recovery: Recovery = Recovery()
     checkpoints: Checkpointing = Checkpointing()
+    harness: str = ""
+    """The kind of coding harness that runs its loop. `models` then only names it. Its settings stay on the worker."""
     snapshots: bool = False
     """Whether a checkpoint after a write also records the workspace."""
     regions: dict[str, RegionSpec] = {}

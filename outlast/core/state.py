@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
-from outlast.core.base import Value
+from outlast.core.base import Editable, Value
 from outlast.core.commands import Command
 from outlast.core.content import Message, ToolCall, Usage
 from outlast.core.events import Partial, Pending
+from outlast.core.harness_state import Conversation, HarnessTurn
 from outlast.core.settings import Taint
 from outlast.core.spec import CONVERSATION, Edge, Effect, Limits, Recovery
 
@@ -16,7 +17,7 @@ ITEMS = "fan-out items"
 """The region that holds a fan-out's items, and marks those that are done. No user's region can have this name."""
 PARENT_STOP = "parent-"
 """How the id of a command begins with which a parent stops its child."""
-StepKind = Literal["model_call", "compaction", "tool_call", "recovery", "gate"]
+StepKind = Literal["model_call", "compaction", "tool_call", "recovery", "gate", "harness_turn"]
 """A `gate` is the I/O that a stage needs: an edge's command, or the files that it fans out over."""
 EndStatus = Literal["completed", "failed", "interrupted", "cancelled"]
 
@@ -140,12 +141,6 @@ class Ending(Value):
     error: str = ""
 
 
-class Editable(BaseModel):
-    """A part of the head. None is only ever a default, so it is never stored and a delta can use it for `deleted`."""
-
-    model_config = ConfigDict(defer_build=True, ser_json_bytes="base64", val_json_bytes="base64")
-
-
 class Step(Editable):
     """Work for one activity. It is planned until it has an attempt, and a planned step may be dropped freely."""
 
@@ -261,6 +256,7 @@ class Turn(Editable):
     """By ticket, the number under which the workflow knows a step."""
     calls: dict[str, Call] = Field(default_factory=dict)
     stop: Stop | None = None
+    harness: HarnessTurn | None = None
 
 
 class Position(Editable):
@@ -321,6 +317,7 @@ class Head(Editable):
     queue: dict[str, Queued] = Field(default_factory=dict)
     notes: list[str] = Field(default_factory=list)
     """What the model is told before its next call. A note starts no turn."""
+    harness: Conversation | None = None
 
 
 @dataclass
@@ -353,6 +350,8 @@ class State:
         return next(at for at in reversed(range(len(entries))) if entries[at].message.role == "assistant")
 
     def tool_call(self, call: str) -> ToolCall:
+        if self.head.turn and self.head.turn.harness:  # Its calls enter the conversation only with their results.
+            return ToolCall(id=call, name=self.calls[call].tool, arguments=self.calls[call].arguments)
         part = next(part for part in self.conversation[self.last_reply()].message.calls if part.id == call)
         changed = call in self.calls and self.calls[call].arguments
         return part.model_copy(update={"arguments": changed}) if changed else part

@@ -1,13 +1,14 @@
 """Starting a step, and what follows from each way that one can end."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from outlast.core import budgets, children, stages
 from outlast.core.calls import Outcome, apply_uncertain_policy, describe, doubt, give_result, output_so_far, settle
 from outlast.core.change import Change
 from outlast.core.events import Partial
+from outlast.core.harness_turns import end_exchange
 from outlast.core.replies import ModelFailed, Replied, backoff_ms, retry_model, take_reply
 from outlast.core.spec import CONVERSATION, Effect, ToolSpec
 from outlast.core.state import Attempt, Doubt, Stop
@@ -40,6 +41,8 @@ class Lost:
     """It can no longer act."""
     known: bool = False
     """It was stopped in good order, so its partial output is all that it did."""
+    inner: Mapping[str, Partial] = field(default_factory=dict)
+    """For a harness: the partial output of its own open steps, by id."""
 
 
 StepResult = Replied | ModelFailed | Outcome | Checked | Lost
@@ -82,6 +85,16 @@ def start_gate(change: Change, ticket: str, attempt: Attempt, arguments: dict[st
     return started
 
 
+def start_harness(change: Change, ticket: str, attempt: Attempt) -> Attempt | None:
+    """Leave to start one process. The prompt has a receipt of its own, once the conversation has an id."""
+    if (started := _claim(change, ticket, attempt)) and (harness := change.turn.harness):
+        said = take_messages(change)
+        harness.unconfirmed += [each.command for each in said]
+        logged = {"step": started.step, "kind": "harness_turn", "worker": attempt.worker}
+        change.emit("step.started", **logged, model=change.spec.models[0].name, messages=said)
+    return started
+
+
 def start_tool_call(
     change: Change, ticket: str, attempt: Attempt, effect: Effect, can_reconcile: bool
 ) -> Attempt | None:
@@ -109,6 +122,10 @@ def end_step(change: Change, ticket: str, result: StepResult) -> None:
     step = turn.steps.pop(ticket)
     attempt = step.attempt
     assert attempt is not None
+    if step.kind == "harness_turn":  # Its process is over, and all that it said has been stored.
+        assert isinstance(result, Lost)
+        end_exchange(change, attempt, result.reason, result.inner, by_worker=result.reason in WORKER_REASONS)
+        return
     ended = {"step": attempt.step, "kind": step.kind, "duration_ms": max(change.now_ms - attempt.started_ms, 0)}
     if step.call:
         ended |= {"call": step.call, "tool": turn.calls[step.call].tool}

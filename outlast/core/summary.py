@@ -97,7 +97,7 @@ def summarise(state: State, *, brief: bool = True) -> Summary:
         pending=pending,
         result=clip(result, _BRIEF_CHARS) if result and brief else result,
         error=ending.error if ending and ending.status == "failed" else None,
-        streaming=next((s.attempt.step for s in state.steps.values() if s.attempt and s.kind == "model_call"), None),
+        streaming=_streaming(state),
         is_brief=brief and (is_long or bool(pending)),
     )
 
@@ -113,8 +113,16 @@ def _task_progress(state: State) -> TaskProgress:
     return TaskProgress(total=ended + running, completed=ended - failed, failed=failed, running=running)
 
 
+def _streaming(state: State) -> str | None:
+    if state.head.turn and (harness := state.head.turn.harness):
+        return next((s.step for s in harness.exchange.open.values() if s.kind == "model_call" and not s.thread), None)
+    return next((s.attempt.step for s in state.steps.values() if s.attempt and s.kind == "model_call"), None)
+
+
 def _run_state(state: State, pending: tuple[Pending, ...]) -> RunState:
     head = state.head
+    if head.turn and head.turn.harness and not head.paused and any(each.kind == "approval" for each in pending):
+        return "waiting_approval"  # Its process may still be there, but only to wait.
     if state.steps or head.restoring:
         return "running"
     if state.children:

@@ -5,7 +5,10 @@ from outlast.core.calls import close_call
 from outlast.core.change import Change
 from outlast.core.content import attachments_of
 from outlast.core.events import Said
+from outlast.core.harness_state import HarnessTurn
+from outlast.core.harness_turns import keep_grants
 from outlast.core.overlay import lay_over
+from outlast.core.settings import highest
 from outlast.core.spec import CONVERSATION
 from outlast.core.state import Ending, Stop, Turn
 
@@ -24,6 +27,8 @@ def _move(change: Change) -> bool:
         return end_turn(change, Ending(status=turn.stop.status, error=turn.stop.detail), turn.stop.reason, turn.stop.by)
     if head.paused:
         drop_planned(change)
+    elif turn.harness:
+        keep_grants(change, turn.harness)
     else:
         _plan_calls(change)
     if turn.stop or turn.steps or turn.calls:
@@ -38,7 +43,7 @@ def _move(change: Change) -> bool:
     if stages.is_out_of_iterations(change):
         return True
     if not budgets.is_at_limit(change):
-        change.plan("model_call", not_before_ms=turn.not_before_ms)
+        change.plan("harness_turn" if turn.harness else "model_call", not_before_ms=turn.not_before_ms)
     return False
 
 
@@ -79,6 +84,9 @@ def _begin_turn(change: Change) -> bool:
     skipped = lay_over(change)
     regions.seed(change)
     said = take_messages(change)
+    if spec.harness:
+        head.turn.harness = HarnessTurn(unconfirmed=[each.command for each in said])
+        head.position.taint = highest(head.position.taint, *head.position.region_taints.values())
     if not change.state.conversation or change.state.conversation[-1].message.role == "assistant":
         change.say("user", "[Go on from here.]")  # After a restore. Providers refuse a request that ends in a reply.
     change.emit("turn.started", messages=said, skipped=skipped)

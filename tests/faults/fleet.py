@@ -51,6 +51,8 @@ def _is_running(process):
 
 
 class Fleet:
+    zygote = "tests.faults.zygote"
+
     def __init__(self, folder, bypass_receipts):
         self.folder, self.bypass_receipts = folder, bypass_receipts
         self.home, self.traps, self.logs = folder / "home", folder / "traps", folder / "logs"
@@ -80,9 +82,7 @@ class Fleet:
             stack.enter_context(patch.dict(os.environ, env, clear=True))
             stack.callback(stop_server, self.home)
             pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE, "start_new_session": True}
-            self._zygote = await asyncio.create_subprocess_exec(
-                sys.executable, "-m", "tests.faults.zygote", cwd=ROOT, **pipes
-            )
+            self._zygote = await asyncio.create_subprocess_exec(sys.executable, "-m", cls.zygote, cwd=ROOT, **pipes)
             stack.push_async_callback(self._close, asyncio.gather(self._listen(), self._watch()))
             self.server = await asyncio.to_thread(ensure_server, self.home)
             self.store = stack.enter_context(closing(open_store()))

@@ -16,8 +16,7 @@ import threading
 import traceback
 
 import outlast.worker.worker as assembly
-from outlast.core.base import Value
-from outlast.core.state import Editable
+from outlast.core.base import Editable, Value
 from tests.faults.agents import QUEUE, make_agents
 from tests.faults.ledger import note
 from tests.faults.traps import NoReceipts, TrappedStore

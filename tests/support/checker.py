@@ -30,10 +30,46 @@ def check_run(stored, *, ended=True, messages=()):
     return state
 
 
+class HarnessLog:
+    """A harness's steps lie within its own step, and those of its sub-agents end before their turns do."""
+
+    def __init__(self):
+        self.step, self._inner, self._sent, self._is_in_doubt = None, {}, set(), False
+
+    def check(self, event):
+        self._sent |= {said.command for said in event.messages or ()}
+        is_own = event.kind == "harness_turn" and not event.thread
+        if event.type == "turn.ended":
+            self._sent, self._is_in_doubt = set(), False
+        elif event.type == "step.started" and is_own:
+            assert self.step is None, "two processes of a harness are at work at once"
+            assert not self._is_in_doubt, "a prompt followed one that is uncertain, within its turn"
+            self.step = event.step
+        elif event.type == "step.ended" and is_own:
+            assert not self._inner, f"the harness ended before its steps {list(self._inner)}"
+            self.step, self._is_in_doubt = None, event.status == "uncertain"
+        elif event.type == "step.started" and self.step:
+            assert not event.thread or event.parent_turn == event.turn
+            self._inner[event.step] = event.thread
+        elif event.type == "step.ended" and self.step:
+            self._inner.pop(event.step, None)
+            assert event.kind != "harness_turn" or event.thread not in self._inner.values(), (
+                f"the turn of {event.thread} ended before its steps"
+            )
+
+    def gives_up_on(self, failure):
+        """The one way that a message may fail after its turn has begun, and only once."""
+        is_fair = self._is_in_doubt and failure.command in self._sent
+        self._sent.discard(failure.command)
+        return is_fair
+
+
 def check_log(events, *, ended=True, messages=()):
     turn, turns, open_steps, seen_steps, asked = None, 0, {}, set(), set()
     finished, written, delivered = set(), set(), Counter()
+    harness = HarnessLog()
     for event in events:
+        harness.check(event)
         delivered.update(said.command for said in event.messages or ())
         match event.type:
             case "turn.started":
@@ -44,7 +80,7 @@ def check_log(events, *, ended=True, messages=()):
                 assert turn is None, f"the run was restored within turn {turn}"
                 assert event.restored.origin or event.turn == turns
                 turns = event.turn
-                delivered[event.command] += 1
+                delivered[event.command] += not harness.gives_up_on(event)
             case "turn.ended":
                 assert turn == event.turn, f"turn {event.turn} ended twice, or never started"
                 assert not open_steps, f"turn {turn} ended before its steps {list(open_steps)}"
@@ -59,7 +95,7 @@ def check_log(events, *, ended=True, messages=()):
                     f"{event.call} is dispatched twice at once"
                 )
                 assert ("approval", event.call) not in asked, f"{event.call} ran with no approval"
-                assert event.call or not open_steps, "a model call started while another step was open"
+                assert event.call or harness.step or not open_steps, "a model call started while another step was open"
                 if event.effect == "write":
                     assert event.call not in written, f"the write {event.call} was repeated, and nobody chose that"
                     written.add(event.call)

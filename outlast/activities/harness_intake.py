@@ -1,0 +1,217 @@
+"""A harness's notes on their way into the store: cleaned, ruled on, and with what is large put aside."""
+
+import asyncio
+import functools
+import json
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from outlast.activities.job import Job
+from outlast.activities.outputs import SHOWN_CHARS
+from outlast.activities.pulse import Pulse
+from outlast.activities.user_code import on_app_loop
+from outlast.core.base import MAX_JSON_DEPTH, MAX_OUTPUT_BYTES, MIB
+from outlast.core.cursor import call_label
+from outlast.core.events import MAX_SHOWN_ARGUMENTS_CHARS, Partial, PartialCall
+from outlast.core.harness_state import Asked, Began, Ended, Exchange, Finished, Grew, Note, Used
+from outlast.core.harness_steps import as_json
+from outlast.core.settings import Policy
+from outlast.core.spec import AgentSpec
+from outlast.core.text import clean, clip, one_line
+from outlast.errors import StoreError
+from outlast.harnesses.base import REPLY
+from outlast.models import catalog
+from outlast.models.base import Delta
+from outlast.store import feed
+from outlast.store.base import off_loop
+from outlast.store.journal import insist
+from outlast.tools.calling import in_thread
+from outlast.tools.tool import decide
+
+_MAX_NAME_CHARS = 200
+_MAX_PREVIEW_CHARS = 20_000
+_RULE_TIMEOUT_S = 60
+_PARTIAL_CHARS_PER_SECOND = 50_000
+
+
+@dataclass
+class _Stream:
+    """The output of one open step."""
+
+    pulse: Pulse = field(default_factory=lambda: Pulse("harness_turn"))
+    step: str = ""
+    kept_revision: int = 0
+    keep_after_s: float = 0
+    shown: ExitStack = field(default_factory=ExitStack)
+
+
+class Intake:
+    def __init__(self, job: Job, spec: AgentSpec) -> None:
+        self._job, self._spec = job, spec
+        self.secrets: list[str] = []
+        self.has_notes = asyncio.Event()
+        self._notes: list[Note] = []
+        self._streams: dict[str, _Stream] = {}
+        self._heard = 0
+        job.pulse.redact = self.redact
+
+    def __enter__(self) -> "Intake":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for stream in self._streams.values():
+            stream.shown.close()
+
+    def redact(self, text: str) -> str:
+        text = self._job.run.redact(text)
+        for secret in self.secrets:
+            text = text.replace(secret, "[secret]")
+        return text
+
+    def _safe(self, value: Any, depth: int = 0) -> Any:
+        if isinstance(value, str):
+            return self.redact(clean(value))
+        if isinstance(value, dict | list) and depth >= MAX_JSON_DEPTH // 2:
+            return self._safe(json.dumps(value))
+        if isinstance(value, dict):
+            return {self._safe(str(name)): self._safe(each, depth + 1) for name, each in value.items()}
+        return [self._safe(each, depth + 1) for each in value] if isinstance(value, list) else value
+
+    def hear(self, note: Note) -> None:
+        """Called by the adapter. A reply that fails and is tried again is no progress."""
+        job = self._job
+        is_retry = isinstance(note, Ended) and note.is_error and note.key.startswith(REPLY)
+        if not is_retry and not (isinstance(note, Began) and note.kind == "model_call"):
+            self._heard += 1
+            job.pulse.progress(self._heard, None, "events")
+        if not isinstance(note, Grew):
+            self._notes.append(note)
+            self.has_notes.set()
+            return
+        pulse = self._stream(note.key).pulse
+        if note.kind == "output":
+            pulse.output(note.text)
+        else:
+            pulse.delta(Delta(note.text, note.kind, note.index, note.tool))
+        if note.kind in ("output", "text"):
+            job.pulse.output(note.text)
+            feed.wake(job.run.record.uid, is_step=True)
+
+    def _stream(self, key: str) -> _Stream:
+        return self._streams.setdefault(clean(key), _Stream())
+
+    def take(self) -> list[Note]:
+        notes, self._notes = self._notes, []
+        self.has_notes.clear()
+        return notes
+
+    async def prepare(self, notes: list[Note]) -> list[Note]:
+        """Whatever a note refers to is in the store when this returns."""
+        return [await self._prepare(note) for note in notes]
+
+    async def _prepare(self, note: Note) -> Note:
+        match note:
+            case Began():
+                return await self._call(note)
+            case Asked():
+                call = await self._call(note.call)
+                policy = await self._rule(call.tool, note.call.arguments, note.policy)
+                # A command is shown whole: what a person approves must not hide anything.
+                preview = self._safe(note.preview if call.tool == "shell" else clip(note.preview, _MAX_PREVIEW_CHARS))
+                return Asked(call, policy, preview)
+            case Ended():
+                return await self._end(replace(note, key=clean(note.key), text=self._safe(str(note.text))))
+            case Used() if note.usage.input_tokens or note.usage.output_tokens:
+                priced = self._spec.models[0].model_copy(update={"name": note.model})
+                cost_usd = await in_thread(lambda: catalog.cost_usd(priced, note.usage))
+                return replace(note, usage=note.usage.model_copy(update={"cost_usd": cost_usd}))
+            case Finished() if note.status == "completed":
+                agent, text = self._job.run.agent, self._safe(note.text)
+                output, problem = await in_thread(lambda: agent.output_problem(self._spec, text))
+                return Finished(status="completed", text=clean(output) or text, problem=self._safe(problem))
+            case Finished():
+                return Finished(status=note.status, text=clip(self._safe(note.text), 2000))
+        return note
+
+    async def _call(self, note: Began) -> Began:
+        names: dict[str, Any] = {
+            name: one_line(self._safe(str(getattr(note, name))), _MAX_NAME_CHARS)
+            for name in ("tool", "thread", "model")
+        }
+        arguments = self._safe(note.arguments)
+        whole = as_json(arguments)
+        blob = await self._put(whole) if len(whole) > MAX_SHOWN_ARGUMENTS_CHARS else ""
+        return replace(note, key=clean(note.key), arguments=arguments, blob=blob, **names)
+
+    async def _end(self, note: Ended) -> Ended:
+        if len(note.text) <= SHOWN_CHARS or note.key.startswith(REPLY):  # A reply streams, and so stays whole.
+            return note
+        half, blob = SHOWN_CHARS // 2, await self._put(note.text)
+        gap = f"[… {len(note.text) - 2 * half:,} characters left out: the blob {blob} has them …]"
+        return replace(note, text=f"{note.text[:half]}\n{gap}\n{note.text[-half:]}", blob=blob)
+
+    async def _put(self, text: str) -> str:
+        if len(data := text.encode()) > MAX_OUTPUT_BYTES:
+            kept = data[:MAX_OUTPUT_BYTES].decode(errors="ignore")
+            data = f"{kept}\n[cut at {MAX_OUTPUT_BYTES // MIB} MiB]".encode()
+        return await insist(self._job.run.stored.put_blob, data, waiting=self._job.pulse.waiting_on)
+
+    async def _rule(self, tool: str, arguments: dict[str, Any], default: Policy) -> Policy:
+        job = self._job
+        rule = job.run.agent.approval(self._spec, tool) or default
+        ruling = functools.partial(decide, rule, job.host.context(job.run, "", job.pulse), arguments)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_RULE_TIMEOUT_S):
+                return await (on_app_loop(job.host, ruling) if callable(rule) else ruling())
+        return "ask"
+
+    async def follow(self, exchange: Exchange) -> None:
+        """Bring the streams, and what `status` shows, in line with the steps that are open."""
+        job = self._job
+        coming = {clean(each.key) for each in self._notes if isinstance(each, Began)}
+        for key, stream in list(self._streams.items()):
+            step = exchange.open.get(key)
+            if (step is None and key not in coming) or (step and stream.step not in ("", step.step)):
+                await self._drop(self._streams.pop(key))
+        for key, step in exchange.open.items():
+            if not (stream := self._stream(key)).step:
+                stream.step, stream.kept_revision = step.step, 0
+                text = functools.partial(self._text, stream)
+                stream.shown.enter_context(feed.streaming(job.run.record.uid, step.step, text))
+        newest = next((step for step in reversed(exchange.open.values()) if step.call), None)
+        shown = newest and call_label(newest.tool, None if job.host.private else json.loads(newest.arguments), 120)
+        job.pulse.label = shown or self._spec.models[0].name
+
+    def _text(self, stream: _Stream) -> str:
+        return self.redact(stream.pulse.text())
+
+    def _partial(self, stream: _Stream) -> Partial | None:
+        if (partial := stream.pulse.partial()) is None:
+            return None
+        calls = tuple(PartialCall(tool=each.tool, arguments=self.redact(each.arguments)) for each in partial.calls)
+        return Partial(text=self.redact(partial.text), reasoning=self.redact(partial.reasoning), calls=calls)
+
+    def partials(self) -> dict[str, Partial]:
+        return {each.step: partial for each in self._streams.values() if (partial := self._partial(each))}
+
+    async def keep_partials(self) -> None:
+        for stream in list(self._streams.values()):
+            revision = stream.pulse.revision
+            is_due = stream.step and revision != stream.kept_revision and time.monotonic() >= stream.keep_after_s
+            if is_due and (partial := self._partial(stream)):
+                with suppress(StoreError):
+                    await off_loop(self._job.run.stored.put_partial, stream.step, revision, partial)
+                    stream.kept_revision = revision
+                    stream.keep_after_s = time.monotonic() + len(partial.dump()) / _PARTIAL_CHARS_PER_SECOND
+
+    async def drop_partials(self) -> None:
+        while self._streams:
+            await self._drop(self._streams.popitem()[1])
+
+    async def _drop(self, stream: _Stream) -> None:
+        stream.shown.close()
+        if stream.kept_revision:
+            with suppress(StoreError):
+                await off_loop(self._job.run.stored.drop_partial, stream.step)

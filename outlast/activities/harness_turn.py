@@ -1,0 +1,301 @@
+"""One process of a coding harness: reopen its conversation, send one prompt, and store what it does."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack, suppress
+from typing import Any, TypeVar
+
+from outlast.activities.files import transact_with_files
+from outlast.activities.harness_intake import Intake
+from outlast.activities.job import HaltedError, Job, interval_s
+from outlast.core import harness_steps
+from outlast.core.change import Change
+from outlast.core.content import Content, File, Image
+from outlast.core.harness_state import Asked, Began, Ended, Exchange, Finished, KeptFile, Note
+from outlast.core.harness_turns import RESTS, send_prompt
+from outlast.core.spec import AgentSpec
+from outlast.core.state import Step
+from outlast.core.steps import Lost, start_harness
+from outlast.core.text import clean, clip
+from outlast.errors import DamagedError, OutlastError
+from outlast.harnesses.base import HarnessError, Opening, Session, Teller
+from outlast.harnesses.files import Files
+from outlast.harnesses.kinds import Harness
+from outlast.store import feed
+from outlast.store.journal import insist
+from outlast.tools.calling import in_thread
+
+T = TypeVar("T")
+HOLD_S = 600
+"""How long a process is kept for an approval. The turn then waits without one."""
+_TIME_TO_STOP_S = 2
+_TIME_TO_EXIT_S = 2
+_MAX_ERROR_CHARS = 2000
+_log = logging.getLogger("outlast")
+
+
+async def run_harness(job: Job, step: Step) -> None:
+    run, turn = job.run, job.run.journal.state.head.turn
+    assert turn is not None
+    spec = await run.journal.spec(turn.spec)
+    job.pulse.label = spec.models[0].name
+    job.pulse.begin(None, "events", turn.recovery.stall_after)
+    if harness := run.agent.harness:
+        with suppress(OutlastError, ImportError):  # It is tried again within the step, so that the log says why.
+            await job.prepare(lambda: in_thread(harness.session_type))
+    attempt = await job.start(lambda change: start_harness(change, job.ticket, job.claim))
+    job.pulse.begin(attempt.step, "events", turn.recovery.stall_after)
+    with job.scope(), Intake(job, spec) as intake:
+        supervisor = _Supervisor(job, spec, intake)
+        with job.host.guard.step() as processes:
+            try:
+                reason = await supervisor.supervise()
+            finally:
+                await asyncio.to_thread(processes.kill)
+                supervisor.cancel_tasks()
+        await supervisor.store([])
+        await job.end(Lost(reason, inner=intake.partials()))
+        await intake.drop_partials()
+
+
+class _Supervisor:
+    def __init__(self, job: Job, spec: AgentSpec, intake: Intake) -> None:
+        self._job, self._spec, self._intake = job, spec, intake
+        self._teller = Teller(intake.hear)
+        self._files: Files | None = None
+        self._waiting: dict[str, Asked] = {}
+        self._seen_version = 0
+        self._tasks: list[asyncio.Task[Any]] = []
+
+    @property
+    def _exchange(self) -> Exchange:
+        turn = self._job.run.journal.state.head.turn
+        is_ours = self._job.run.journal.state.holds(self._job.ticket, self._job.claim.token)
+        return turn.harness.exchange if is_ours and turn and turn.harness else Exchange()
+
+    async def supervise(self) -> str:
+        """Returns why the process is over."""
+        job = self._job
+        job.pulse.phase = "connecting"
+        try:
+            session, content = await self._until_stopped(self._open())
+        except _StoppedError as stopped:
+            return str(stopped)
+        except DamagedError:
+            raise
+        except Exception as error:
+            await self.store(await self._intake.prepare([Finished(status="refused", text=self._explain(error))]))
+            return "ended"
+        job.pulse.phase, job.has_effect, job.changes = "running", True, ""
+        self._spawn(self._prompt(session, content))
+        reason = await self._follow()
+        job.pulse.phase = "stopping"
+        if reason != "ended":
+            await self._wind_down(session, reason)
+        await asyncio.wait([self._spawn(session.close())], timeout=_TIME_TO_EXIT_S)
+        return reason
+
+    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        self._tasks.append(task := asyncio.create_task(work))
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return task
+
+    def cancel_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def _until_stopped(self, work: Coroutine[Any, Any, T]) -> T:
+        task = self._spawn(work)
+        while not task.done():
+            await self._job.wait_for(task, interval_s(self._job.host))
+            if not task.done() and (reason := self._reason_to_stop()):
+                raise _StoppedError(reason)
+        return task.result()
+
+    def _reason_to_stop(self) -> str:
+        if self._job.halted.done():
+            return self._job.halted.result()
+        return "stalled" if self._spec.recovery.on_stall == "cancel" and self._job.pulse.is_stalled else ""
+
+    def _explain(self, error: Exception) -> str:
+        if not isinstance(error, OutlastError):
+            _log.debug("The harness's adapter raised.", exc_info=error)
+        text = str(error) if isinstance(error, OutlastError) else f"The harness raised {error!r}"
+        return clip(self._intake.redact(clean(text)), _MAX_ERROR_CHARS)
+
+    async def _open(self) -> tuple[Session, list[Content]]:
+        job, run, harness = self._job, self._job.run, self._job.run.agent.harness
+        if harness is None or harness.kind != self._spec.harness:
+            raise HarnessError(f"The agent no longer has the harness {self._spec.harness}. Send the message again.")
+        env = harness.environment(run.root.secret_names)
+        self._intake.secrets = harness.secrets(env)
+        opening = Opening(
+            workspace=job.host.context(run, "", job.pulse).workspace,
+            conversation=await self._restore(harness, env),
+            instructions=await self._instructions(),
+            model=harness.model,
+            command=harness.command,
+            options=harness.options,
+            env=env,
+        )
+        session = harness.session_type()(opening, self._teller)
+        try:
+            conversation = clean(await session.open())
+            content = await self._transact(
+                lambda change: None if change.turn.stop else send_prompt(change, conversation)
+            )
+            if content is None:
+                await job.look_again()
+                raise _StoppedError(self._reason_to_stop() or "interrupted")
+        except BaseException:
+            self._spawn(session.close())
+            raise
+        self._files = self._files_of(harness, env, conversation)
+        return session, [await self._with_bytes(part) for part in content]
+
+    def _files_of(self, harness: Harness, env: dict[str, str], conversation: str) -> Files:
+        secrets = [*self._intake.secrets, *self._job.run.secrets()]
+        return Files(harness.folder(env), harness.patterns(conversation), secrets)
+
+    async def _restore(self, harness: Harness, env: dict[str, str]) -> str:
+        """The conversation to reopen, with its files in place. Empty if the harness never got to write it down."""
+        run, old = self._job.run, self._job.run.journal.state.head.harness
+        if old is None or old.harness != harness.kind:
+            return ""
+        files = self._files_of(harness, env, old.id)
+        await insist(files.restore, old.files, run.stored.blob, waiting=self._job.pulse.waiting_on)
+        return old.id if harness.kind == "acp" or await in_thread(files.paths) else ""
+
+    async def _instructions(self) -> str:
+        run, spec = self._job.run, self._spec
+        prompt = await in_thread(lambda: run.agent.prompt(spec, run.record.context))
+        schema = spec.output and f"Your final reply must be only JSON that fits this schema: {json.dumps(spec.output)}"
+        return "\n\n".join(filter(None, [prompt, schema or ""]))
+
+    async def _with_bytes(self, part: Content) -> Content:
+        if isinstance(part, Image | File) and part.blob:
+            return part.model_copy(update={"data": await insist(self._job.run.stored.blob, part.blob)})
+        return part
+
+    async def _prompt(self, session: Session, content: list[Content]) -> None:
+        try:
+            await session.prompt(content)
+        except Exception as error:
+            status: Any = "refused" if isinstance(error, HarnessError) else "exited"
+            self._teller.tell(Finished(status=status, text=self._explain(error)))
+
+    async def _follow(self) -> str:
+        job, intake, due_s, asked_s = self._job, self._intake, 0.0, 0.0
+        with ExitStack() as blocked, feed.listening(job.run.record.uid) as changed:
+            while not (reason := self._reason_to_stop()):
+                changed.clear()
+                is_due = time.monotonic() >= due_s
+                if is_due and (self._waiting or not job.activities):  # Another worker may have taken the answer.
+                    await job.look_again()
+                notes = await intake.prepare(intake.take())
+                if notes or is_due or job.run.journal.state.version != self._seen_version:
+                    reason = await self.store(notes)
+                if self._exchange.finished or reason:
+                    return reason or "ended"
+                if is_due:
+                    await intake.keep_partials()
+                    due_s = time.monotonic() + interval_s(job.host)
+                if bool(self._waiting) != bool(asked_s):
+                    blocked.close()
+                    if asked_s := time.monotonic() * bool(self._waiting):
+                        blocked.enter_context(job.pulse.waiting_on("an approval"))
+                        self._spawn(job.host.wake(job.run.record.run))  # So that Temporal's UI shows the wait.
+                job.has_effect = not asked_s or harness_steps.is_writing(self._exchange)
+                if not job.has_effect and (job.host.draining or time.monotonic() - asked_s > HOLD_S):
+                    return "worker_stopped" if job.host.draining else "long_wait"
+                await self._wait(due_s - time.monotonic(), changed)
+        return reason
+
+    async def _wait(self, timeout_s: float, changed: asyncio.Event | None = None) -> None:
+        events = [self._intake.has_notes, *([changed] if changed and self._waiting else [])]
+        waits: list[asyncio.Future[Any]] = [asyncio.create_task(event.wait()) for event in events]
+        halted = [self._job.halted] if changed else []
+        await asyncio.wait([*waits, *halted], timeout=max(timeout_s, 0), return_when=asyncio.FIRST_COMPLETED)
+        for wait in waits:
+            wait.cancel()
+
+    async def _wind_down(self, session: Session, reason: str) -> None:
+        """Ask it to stop, and log what it still does before it has."""
+        notes: list[Note] = []
+        self._spawn(session.interrupt())
+        deadline_s = time.monotonic() + _TIME_TO_STOP_S
+        while not (last := next((each for each in notes if isinstance(each, Finished)), None)):
+            if (left_s := deadline_s - time.monotonic()) <= 0:
+                break
+            await self._wait(left_s)
+            notes += self._intake.take()
+        notes = [each for each in notes if not isinstance(each, Asked)]
+        if not (last and last.status == "completed" and reason in RESTS and not self._waiting):
+            # What was running when it was told to stop has been cut off, whatever it says.
+            cut_off = self._exchange.open
+            notes = [
+                each
+                for each in notes
+                if not isinstance(each, Finished) and not (isinstance(each, Ended) and each.key in cut_off)
+            ]
+        await self.store(await self._intake.prepare(notes))
+
+    async def _transact(self, rule: Callable[[Change], T], *, with_files: bool = False) -> T | None:
+        job = self._job
+
+        def if_still_ours(change: Change) -> T | None:
+            return rule(change) if change.state.holds(job.ticket, job.claim.token) else None
+
+        if with_files:
+            result = await transact_with_files(job.host, job.run, if_still_ours, job.pulse.waiting_on)
+        else:
+            result = await job.run.journal.transact(if_still_ours, job.pulse.waiting_on)
+        self._seen_version = job.run.journal.state.version
+        job.review(job.run.journal.state)
+        return result
+
+    async def store(self, notes: list[Note]) -> str:
+        """Store the notes with the harness's files, and only then answer it. Returns why it should rest, if so."""
+        job, files = self._job, await self._save_files()
+        may_answer = job.pulse.phase == "running"
+
+        def rule(change: Change) -> tuple[dict[str, Asked], dict[str, str | None], str]:
+            assert job.attempt is not None
+            waiting = self._waiting | harness_steps.fold(change, notes)
+            if files and change.head.harness:
+                change.head.harness.files |= files
+            rest = harness_steps.reason_to_rest(change) if may_answer else ""
+            answers = harness_steps.release(change, waiting) if may_answer and not rest else {}
+            if notes or answers:
+                harness_steps.count_time(change, job.attempt.started_ms)
+            return waiting, answers, rest or (harness_steps.reason_to_rest(change) if may_answer else "")
+
+        steps = [*self._exchange.open.items(), *((each.key, each) for each in notes if isinstance(each, Began))]
+        writes = {key for key, step in steps if step.effect != "read"}
+        has_written = any(isinstance(each, Ended) and each.key in writes for each in notes)
+        if (stored := await self._transact(rule, with_files=has_written)) is None:
+            return ""
+        self._waiting, answers, rest = stored
+        await self._intake.follow(self._exchange)
+        for call_id, refusal in answers.items():
+            self._teller.answer(self._waiting.pop(call_id).call.key, refusal)
+        return rest
+
+    async def _save_files(self) -> dict[str, KeptFile]:
+        run, conversation = self._job.run, self._job.run.journal.state.head.harness
+        if self._files is None or conversation is None:
+            return {}
+        try:
+            return await insist(
+                self._files.save, conversation.files, run.stored.put_blob, waiting=self._job.pulse.waiting_on
+            )
+        except OSError as error:
+            _log.warning("A file of the harness of run %s cannot be read: %s", run.record.run, error)
+            return {}
+
+
+class _StoppedError(HaltedError):
+    """Its text is the reason."""

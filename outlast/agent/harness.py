@@ -1,0 +1,156 @@
+"""Reading `harness`, and the rest of an agent that has one."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from outlast.agent.models import settings_of
+from outlast.agent.tables import choice, entries, json_table, kind_of, known_keys, listed, settings, text, words
+from outlast.agent.toolbox import SHELL_KEYS, Approval, shell_rules
+from outlast.core.settings import Policy
+from outlast.core.spec import Limits, ModelSpec, Recovery
+from outlast.core.text import one_line
+from outlast.errors import UsageError
+from outlast.harnesses.kinds import CLAUDE_TOOLS, KINDS, Harness
+
+HARNESS_KEYS = ("name", "acp", "command", "model", "usd_per_million", "options", "env", "state")
+TOOLS = tuple(dict.fromkeys(CLAUDE_TOOLS.values()))
+_FORMS = 'write "codex", "claude" or { acp = ["program", "argument"] }'
+_NOT_WITH_A_HARNESS = {
+    "model": "Name the harness's model in `harness.model`",
+    "tools": "It has its own. Give it more as MCP servers, in `harness.options`",
+    "tool": "It runs its own tools",
+    "mcp": "Give it MCP servers in `harness.options`",
+    "regions": "It keeps its own context",
+    "stages": "It runs its own loop. Make it a sub-agent of an agent that has stages",
+    "before_model": "It calls its model itself",
+    "before_tool": "Use a function in `approvals`",
+    "api_key": "Set its key's variable, or log it in",
+}
+_OURS = {
+    "codex": ("approval_policy", "approvals_reviewer"),
+    "claude": (
+        *("permission_mode", "allowed_tools", "can_use_tool", "permission_prompt_tool_name", "hooks"),
+        *("cwd", "resume", "session_id", "continue_conversation", "fork_session", "resume_session_at", "session_store"),
+        *("include_partial_messages", "forward_subagent_text", "stderr", "user"),
+    ),
+}
+_MOVED = {"model": "harness.model", "env": "harness.env", "cli_path": "harness.command"}
+_ALIASES = {name.lower(): ours for name, ours in CLAUDE_TOOLS.items()} | {"exec_command": "shell", "execute": "shell"}
+
+
+def read_harness(value: object, folder: Path, others: Mapping[str, object]) -> tuple[Harness, ModelSpec]:
+    """The harness, and what stands for a model in the agent's spec. `others` are the agent's keys, given or not."""
+    for key, instead in _NOT_WITH_A_HARNESS.items():
+        if others.get(key) not in (None, (), [], {}):
+            raise UsageError(f"`{key}`: cannot be set beside `harness`. {instead}.")
+    if not isinstance(value, str | Mapping):
+        raise UsageError(f"`harness`: {_FORMS}, not {kind_of(value)}.")
+    table = known_keys({"name": value} if isinstance(value, str) else value, HARNESS_KEYS, "harness")
+    kind = text(table.get("name", "acp" if "acp" in table else ""), "harness.name").strip().lower()
+    kind = "claude" if kind.replace("_", "-").replace(" ", "-") == "claude-code" else kind
+    if kind not in KINDS or (kind == "acp") != ("acp" in table):
+        raise UsageError(f"`harness`: {_FORMS}. In a table, the first two go in `name`.")
+    if unfit := table.keys() & ({"command"} if kind == "acp" else {"state"}):
+        raise UsageError(f"`harness.{min(unfit)}`: does not apply to {kind}. Remove it.")
+    key = "acp" if kind == "acp" else "command"
+    harness = Harness(
+        kind=kind,
+        command=_command(table[key], f"harness.{key}", folder) if key in table else (),
+        model=words(table["model"], "harness.model").strip() if "model" in table else "",
+        options=_options(table.get("options", {}), kind),
+        env=_env(table.get("env")),
+        state=tuple(_pattern(each, where) for where, each in listed(table.get("state", ()), "harness.state")),
+    )
+    shown = harness.model or (os.path.basename(harness.command[0]) if kind == "acp" else "default")
+    return harness, settings_of({"name": f"{kind}:{shown}", "usd_per_million": table.get("usd_per_million")}, "harness")
+
+
+def _command(value: object, where: str, folder: Path) -> tuple[str, ...]:
+    command = [text(each, at) for at, each in listed(value, where)]
+    if not command or not command[0].strip() or "\0" in "".join(command):
+        raise UsageError(f'`{where}`: write a program and its arguments, such as ["codex-acp"].')
+    program = os.path.expanduser(command[0].strip())
+    return (os.path.abspath(folder / program) if os.sep in program else program, *command[1:])
+
+
+def _options(table: object, kind: str) -> dict[str, Any]:
+    options = json_table(table, "harness.options")
+    for name, value in options.items():
+        where = f"harness.options.{one_line(name, 100)}"
+        if name in _MOVED:
+            raise UsageError(f"`{where}`: belongs in `{_MOVED[name]}`. Move it there.")
+        if name in _OURS.get(kind, ()):
+            raise UsageError(f"`{where}`: Outlast sets this itself. Remove it; what may run goes in [approvals].")
+        if kind == "acp":
+            text(value, where)
+    return options
+
+
+def _env(table: object) -> dict[str, str]:
+    env = {name: text(value, where) for name, where, value in entries(table, "harness.env")}
+    for name, value in env.items():
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or "\0" in value:
+            raise UsageError(f"`harness.env.{one_line(name, 100)}`: is no variable that a process can be given.")
+    return env
+
+
+def _pattern(value: object, where: str) -> str:
+    pattern = text(value, where).strip().removeprefix("~/")
+    if "{id}" not in pattern or "**" in pattern or {"", ".", ".."} & set(pattern.split("/")):
+        raise UsageError(
+            f"`{where}`: write a path within the home folder that has {{id}} for the session's id, and no `**` or "
+            '`..`, such as "~/.codex/sessions/*/*/*/*-{id}.jsonl".'
+        )
+    return pattern
+
+
+def harness_approvals(table: object) -> dict[str, Approval]:
+    """A harness's tools are not known ahead, so only a name that looks like a slip is refused."""
+    rules: dict[str, Approval] = {}
+    for written, where, rule in entries(table, "approvals"):
+        lower = written.lower()
+        name = lower if lower in TOOLS else _ALIASES.get(lower, written.removeprefix("mcp__"))
+        if name not in TOOLS and "*" not in name and (close := difflib.get_close_matches(lower, TOOLS, 1, 0.85)):
+            raise UsageError(f"`{where}`: the harness has no such tool. Did you mean `{close[0]}`?")
+        if name in rules:
+            raise UsageError(f"`{where}`: is given twice. Remove one.")
+        if isinstance(rule, Mapping) and name == "shell":
+            rules[name] = shell_rules(known_keys(rule, SHELL_KEYS, where), where)
+        else:
+            rules[name] = rule if callable(rule) else choice(rule, Policy, where)
+    return rules
+
+
+def harness_recovery(table: object) -> Recovery:
+    recovery = settings(Recovery, table, "recovery")
+    return (
+        recovery
+        if "on_restart" in recovery.model_fields_set
+        else recovery.model_copy(update={"on_restart": "interrupt"})
+    )
+
+
+def check_limits(harness: Harness, limits: Limits) -> None:
+    if limits.tool_timeout:
+        raise UsageError(
+            "`limits.tool_timeout`: one tool of a harness cannot be stopped alone. "
+            'Set `stall_after` and on_stall = "cancel" in [recovery].'
+        )
+    if harness.kind == "acp" and limits.max_tokens:
+        raise UsageError("`limits.max_tokens`: ACP does not report tokens as they are used. Use `limits.max_steps`.")
+
+
+def check_price(harness: Harness, model: ModelSpec, payer: str) -> None:
+    from outlast.models import catalog
+
+    if harness.kind == "acp":
+        problem, fix = "ACP does not report tokens as they are used", "Use `limits.max_steps`"
+    elif not catalog.has_price(model.model_copy(update={"name": f"{KINDS[harness.kind].provider}:{harness.model}"})):
+        problem, fix = "its model's price is not known", "Set `harness.model`, or `harness.usd_per_million`"
+    else:
+        return
+    raise UsageError(f"`harness`: {problem}, so `limits.max_cost_usd` of {payer} cannot be kept. {fix}.")

@@ -1,0 +1,186 @@
+"""A harness's turn: the prompt's receipt, and what follows when the process is over, however that came about."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from outlast.core import stages
+from outlast.core.change import Change, text_entry
+from outlast.core.content import Content, File, Image, Message, Text, Usage
+from outlast.core.cursor import call_label
+from outlast.core.events import Partial, shown_arguments
+from outlast.core.harness_state import Conversation, Exchange, Finished, Folded, HarnessTurn
+from outlast.core.harness_steps import count_time, digest_of, end_folded, exchange_of, is_writing, result_of
+from outlast.core.state import Attempt, Queued, Stop
+from outlast.core.text import clip
+
+RESTS = ("paused", "limit", "long_wait")
+"""Why a harness is stopped while its turn goes on."""
+MAX_LOSSES = 10
+_MAX_RETOLD_CHARS = 200_000
+_UNCERTAIN = "it is uncertain whether the harness accepted it, so it is not sent again"
+_REOPENED = "The harness could not reopen its conversation, so a new one was told the old one as text."
+
+
+def keep_grants(change: Change, harness: HarnessTurn) -> None:
+    """A call that is approved with no process to run it becomes leave to make that very call again."""
+    turn = change.turn
+    if turn.stop or any(step.attempt for step in turn.steps.values()):
+        return
+    for call_id, call in [each for each in turn.calls.items() if each[1].state == "ready"]:
+        del turn.calls[call_id]
+        harness.grants[call_id] = digest_of(call.tool, call.arguments)
+        change.head.notes.append(
+            f"[You were stopped while this call waited, and it did not run: {call.tool} "
+            f"{clip(call.arguments, 20_000)}\nIt is now approved. Make it again, unchanged, and go on.]"
+        )
+
+
+def send_prompt(change: Change, conversation_id: str) -> tuple[Content, ...]:
+    """The receipt, with the conversation's id. Only a caller that sees this change stored may send what it returns."""
+    head, exchange, old = change.head, exchange_of(change), change.head.harness
+    if old is None or (old.harness, old.id) != (change.spec.harness, conversation_id):
+        exchange.remark = _REOPENED if old else ""
+        head.harness = Conversation(harness=change.spec.harness, id=conversation_id, resumes=old.resumes if old else 0)
+    assert head.harness is not None
+    untold = [entry.message for entry in change.state.conversation[head.harness.told :]]
+    exchange.prompt, head.harness.told = "sent", len(change.state.conversation)
+    return _as_prompt(untold)
+
+
+def _as_prompt(messages: Sequence[Message]) -> tuple[Content, ...]:
+    """A harness takes only a user's words, so whatever else it has missed is quoted."""
+    split = next((at + 1 for at in reversed(range(len(messages))) if messages[at].role != "user"), 0)
+    retold = "\n\n".join(map(_retold, messages[:split]))
+    if len(retold) > _MAX_RETOLD_CHARS:
+        retold = "…" + retold[-_MAX_RETOLD_CHARS:]
+    texts = [retold and f"[This has happened so far:]\n{retold}\n[Go on from there.]"]
+    text = "\n\n".join(filter(None, texts + [message.text for message in messages[split:]]))
+    attached = [part for message in messages[split:] for part in message.parts if isinstance(part, Image | File)]
+    return (Text(text=text or ("[See what is attached.]" if attached else "[Go on with the task.]")), *attached)
+
+
+def _retold(message: Message) -> str:
+    speaker = {"user": "The user", "assistant": "You", "tool": "Its result"}[message.role]
+    calls = [f"You called {call.name} {clip(call.arguments, 4000)}" for call in message.calls]
+    return "\n".join([f"{speaker}: {message.text}"] * bool(message.text) + calls)
+
+
+def end_exchange(
+    change: Change, attempt: Attempt, reason: str, partials: Mapping[str, Partial], *, by_worker: bool
+) -> None:
+    """End the open steps, then the sub-agents' turns, then the harness's own step. The turn's end follows from that."""
+    turn, exchange, harness = change.turn, exchange_of(change), change.turn.harness
+    assert harness is not None
+    if not by_worker:
+        count_time(change, attempt.started_ms)
+    finished, was_writing = exchange.finished, is_writing(exchange)
+    if finished:  # It was stored, so it stands, whatever then became of the worker.
+        reason, by_worker = "harness_exited" if finished.status == "exited" else "turn_ended", False
+    cut_off = _close_steps(change, reason, partials, by_worker=by_worker)
+    is_uncertain = exchange.prompt == "sent" and not (finished and finished.status == "refused")
+    ended: dict[str, Any] = {"status": "uncertain" if is_uncertain else "interrupted", "reason": reason}
+    if finished and finished.status == "completed":
+        ended = {"status": "completed"}
+    elif finished and not is_uncertain:
+        ended = {"status": "failed", "reason": _FAILURES[finished.status]}
+    change.emit(
+        "step.ended",
+        step=attempt.step,
+        kind="harness_turn",
+        **ended,
+        detail=exchange.remark,
+        usage=None if exchange.usage == Usage() else exchange.usage,
+        duration_ms=max(change.now_ms - attempt.started_ms, 0),
+    )
+    if exchange.prompt != "unsent" and change.head.harness:
+        change.head.harness.told = len(change.state.conversation)
+        harness.unconfirmed, unconfirmed = [], harness.unconfirmed
+        for command in unconfirmed if is_uncertain else ():
+            change.emit("command.failed", command=command, command_type="send", reason=_UNCERTAIN)
+    for call_id in (each for each in exchange.asked if each not in turn.calls and not turn.stop):
+        change.head.notes.append(f"[The call that you were waiting to make: {result_of(change.state, call_id)}]")
+    harness.exchange = Exchange()
+    harness.losses += by_worker
+
+    if finished:
+        _take_last_word(change, finished, exchange, cut_off)
+    elif reason == "stalled":
+        _fail(change, reason, "The harness made no progress for as long as `stall_after`.", cut_off)
+    elif turn.stop:
+        change.head.notes += [_what_was_cut_off("You were interrupted.", cut_off)] * bool(cut_off)
+    elif is_uncertain:
+        turn.stop = Stop(status="interrupted", reason=reason, detail=f"A prompt was sent, and {_UNCERTAIN}.")
+    elif reason in RESTS or exchange.prompt == "unsent" or (exchange.asked and not was_writing):
+        # Nothing is in doubt, so the turn waits or goes on, in another process.
+        change.head.notes += [_what_was_cut_off("You were stopped for a while.", cut_off)] * bool(cut_off)
+        if harness.losses >= MAX_LOSSES:
+            turn.stop = Stop(status="failed", reason=reason, detail=f"The turn has lost {MAX_LOSSES} workers.")
+    else:
+        _interrupt_on_restart(change, reason, cut_off)
+
+
+_FAILURES = {
+    "failed": "harness_error",
+    "refused": "harness_error",
+    "exited": "harness_exited",
+    "cancelled": "harness_cancelled",
+}
+
+
+def _close_steps(change: Change, reason: str, partials: Mapping[str, Partial], *, by_worker: bool) -> list[Folded]:
+    """Returns the calls that were cut off."""
+    steps = sorted(exchange_of(change).open.items(), key=lambda each: _closing_order(each[1]))
+    for key, step in steps:
+        # As in Outlast's own loop, a shell command that is killed on purpose has an outcome.
+        is_known = step.effect == "read" or (step.tool == "shell" and not by_worker)
+        partial = partials.get(step.step)
+        end_folded(change, key, status="interrupted" if is_known else "uncertain", reason=reason, partial=partial)
+        if step.kind == "model_call" and not step.thread and partial and partial.text.strip():
+            change.say("assistant", f"{partial.text}\n[interrupted]")
+    return [step for _, step in steps if step.call]
+
+
+def _closing_order(step: Folded) -> tuple[bool, int]:
+    """Turns come last, and the newest of them first, since it may be another's child."""
+    number, is_turn = int(step.step[1:]), step.kind == "harness_turn"
+    return is_turn, -number if is_turn else number
+
+
+def _what_was_cut_off(opening: str, calls: Sequence[Folded]) -> str:
+    listed = "".join(f"\n- {call_label(each.tool, shown_arguments(each.arguments), 400)}" for each in calls[:50])
+    warning = (
+        " These calls were cut off, whatever your history says of them. Each may have acted in whole, in part or not "
+        "at all, so check before you repeat one:"
+    )
+    return f"[{opening}{warning * bool(calls)}{listed}]"
+
+
+def _fail(change: Change, reason: str, detail: str, cut_off: Sequence[Folded]) -> None:
+    change.head.notes += [_what_was_cut_off("Your last turn failed.", cut_off)] * bool(cut_off)
+    stages.fail(change, reason, detail)
+
+
+def _take_last_word(change: Change, finished: Finished, exchange: Exchange, cut_off: Sequence[Folded]) -> None:
+    turn = change.turn
+    if change.head.harness:
+        change.head.harness.resumes = 0
+    if turn.stop:
+        return
+    if finished.status == "cancelled" and exchange.refusal:  # Some harnesses can be told no only by ending their turn.
+        change.head.notes.append(f"[Your last call did not run. {exchange.refusal} Go on without it.]")
+    elif finished.status != "completed":
+        _fail(change, _FAILURES[finished.status], finished.text or "The harness ended the turn by itself.", cut_off)
+    elif not turn.calls:  # Otherwise it has given up waiting, and is called back when there is an answer.
+        change.head.notes += [_what_was_cut_off("Your processes ended with your turn.", cut_off)] * bool(cut_off)
+        stages.take_final_reply(change, finished.text, finished.text, finished.problem)
+
+
+def _interrupt_on_restart(change: Change, reason: str, cut_off: Sequence[Folded]) -> None:
+    head, turn = change.head, change.turn
+    assert head.harness is not None
+    turn.stop = Stop(status="interrupted", reason=reason)
+    head.notes.append(_what_was_cut_off("Your last turn was cut off by a restart, with all its processes.", cut_off))
+    if turn.recovery.on_restart == "resume" and not head.queue and head.harness.resumes < MAX_LOSSES:
+        head.harness.resumes += 1
+        entry = text_entry("[Go on with the task.]", role="request")
+        head.queue[f"resume-{head.turns}"] = Queued(entry=entry, by="on_restart = resume", traceparent=turn.traceparent)

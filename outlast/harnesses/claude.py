@@ -1,0 +1,231 @@
+"""Claude Code, through `claude-agent-sdk`."""
+
+import asyncio
+import dataclasses
+import difflib
+import os
+import uuid
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import claude_agent_sdk as sdk
+from claude_agent_sdk._internal.transport.subprocess_cli import SubprocessCLITransport
+
+from outlast.core.base import MAX_OUTPUT_BYTES
+from outlast.core.content import Content, Usage
+from outlast.core.harness_state import Accepted, Began, Finished, Used
+from outlast.core.settings import Policy
+from outlast.harnesses.base import HarnessError, Opening, Teller, text_and_images
+from outlast.harnesses.kinds import CLAUDE_TOOLS
+
+Json = dict[str, Any]
+OPTIONS = frozenset(each.name for each in dataclasses.fields(sdk.ClaudeAgentOptions))
+_LOOKS = ("read_file", "search", "list_dir")
+_HARMLESS = ("agent", "TodoWrite", "ToolSearch", "Skill", "ListAgents", "TaskCreate", "TaskUpdate", "TaskList")
+_HOOK_TIMEOUT_S = 7 * 86_400
+_DELTAS: dict[str, tuple[str, Any]] = {
+    "text_delta": ("text", "text"),
+    "thinking_delta": ("thinking", "reasoning"),
+    "input_json_delta": ("partial_json", "arguments"),
+}
+
+
+class _Transport(SubprocessCLITransport):
+    """The SDK's own, behind the launcher."""
+
+    def __init__(self, options: sdk.ClaudeAgentOptions, opening: Opening) -> None:
+        super().__init__("", options)
+        self._opening = opening
+
+    def _build_command(self) -> list[str]:
+        program, *arguments = super()._build_command()
+        return self._opening.launch(*(self._opening.command or [program]), *arguments)
+
+
+class Session:
+    def __init__(self, opening: Opening, teller: Teller) -> None:
+        self._opening, self._teller = opening, teller
+        self._conversation = opening.conversation or str(uuid.uuid4())
+        self._stderr: deque[str] = deque(maxlen=5)
+        self._agents: dict[str, str] = {}
+        """Each sub-agent at work, by its id: the call that started it, which names its thread."""
+        self._counted: dict[str, str] = {}
+        self._counts: Json = {}
+        self._streamed: set[str] = set()
+        self._model = opening.model
+        self._reader: asyncio.Task[None] | None = None
+        given = {"max_buffer_size": 4 * MAX_OUTPUT_BYTES, "verbatim_prompts": True, **opening.options}
+        given.setdefault("system_prompt", {"type": "preset", "preset": "claude_code", "append": opening.instructions})
+        if agents := given.get("agents"):
+            given["agents"] = {name: sdk.AgentDefinition(**table) for name, table in agents.items()}
+        # A hook, since `can_use_tool` is not asked about what Claude Code takes for safe.
+        gate = sdk.HookMatcher(hooks=[self._before_tool], timeout=_HOOK_TIMEOUT_S, on_failure="block")
+        ours: Json = {
+            "cwd": opening.workspace,
+            "model": opening.model or None,
+            "cli_path": opening.command[0] if opening.command else None,
+            # Its process ends with the turn, and so would anything in the background.
+            "env": {"CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1", **opening.env},
+            "resume" if opening.conversation else "session_id": self._conversation,
+            "hooks": {"PreToolUse": [gate]},
+            "include_partial_messages": True,
+            "forward_subagent_text": True,
+            "stderr": self._stderr.append,
+        }
+        options = sdk.ClaudeAgentOptions(**given | ours)
+        self._client = sdk.ClaudeSDKClient(options, _Transport(options, opening))
+
+    async def open(self) -> str:
+        try:
+            await self._client.connect()
+        except Exception as error:
+            raise HarnessError(f"Claude Code did not start: {' '.join(self._stderr) or error}") from None
+        return self._conversation
+
+    async def prompt(self, content: Sequence[Content]) -> None:
+        text, images = text_and_images(content)
+        blocks: list[Json] = [
+            {"type": "image", "source": {"type": "base64", "media_type": kind, "data": data}} for kind, data in images
+        ]
+
+        async def messages() -> AsyncIterator[Json]:
+            said = {"role": "user", "content": [*blocks, {"type": "text", "text": text}] if blocks else text}
+            yield {"type": "user", "message": said, "parent_tool_use_id": None}
+
+        self._reader = asyncio.create_task(self._read())
+        await self._client.query(messages())
+
+    async def interrupt(self) -> None:
+        await self._client.interrupt()
+
+    async def close(self) -> None:
+        if self._reader:
+            self._reader.cancel()
+        await self._client.disconnect()
+
+    async def _read(self) -> None:
+        why = ""
+        try:
+            async for message in self._client.receive_messages():
+                self._take(message)
+        except Exception as error:
+            why = str(error).partition("\n")[0]
+        self._teller.tell(
+            Finished(status="exited", text=f"Claude Code exited. {' '.join(self._stderr) or why}".strip())
+        )
+
+    def _take(self, message: sdk.Message) -> None:
+        teller = self._teller
+        match message:
+            case sdk.StreamEvent(parent_tool_use_id=None):
+                self._take_event(message.event)
+            case sdk.AssistantMessage():
+                self._take_reply(message)
+            case sdk.UserMessage(content=list(blocks)):
+                for block in (each for each in blocks if isinstance(each, sdk.ToolResultBlock)):
+                    teller.end(block.tool_use_id, _text(block.content), is_error=bool(block.is_error))
+            case sdk.TaskStartedMessage(task_type="local_agent"):
+                self._agents[message.task_id] = lane = message.tool_use_id or message.task_id
+                teller.tell(Began(f"turn {lane}", "harness_turn", lane, arguments={"task": message.description}))
+            case sdk.TaskNotificationMessage() if message.task_id in self._agents:
+                lane = self._agents.pop(message.task_id)
+                teller.end(f"turn {lane}", message.summary or "", is_error=message.status != "completed")
+            case sdk.SystemMessage(subtype="init"):  # It says this as it takes a prompt up.
+                teller.tell(Accepted())
+            case sdk.SystemMessage(subtype="api_retry"):
+                teller.end_reply("", "The model call failed, and Claude Code tries it again.", is_error=True)
+            case sdk.SystemMessage(subtype="status") if message.data.get("status") == "compacting":
+                teller.begin(Began("compaction", "compaction"))
+            case sdk.SystemMessage(subtype="compact_boundary"):
+                teller.end("compaction", "")
+            case sdk.ResultMessage() if message.is_error:
+                problem = "; ".join(message.errors or ()) or message.result or message.subtype
+                was_stopped = (message.terminal_reason or "").startswith("aborted")
+                teller.tell(Finished(status="cancelled" if was_stopped else "failed", text=problem))
+            case sdk.ResultMessage() if not self._agents:  # Otherwise it goes on by itself when they are done.
+                teller.end_reply()
+                teller.tell(Finished(status="completed", text=message.result or teller.last_reply))
+
+    def _take_event(self, event: Json) -> None:
+        teller = self._teller
+        match event.get("type"):
+            case "message_start":
+                teller.end_reply("", "The reply broke off.", is_error=True)
+                self._model, self._counts = event["message"]["model"], event["message"].get("usage") or {}
+                self._streamed = {event["message"]["id"]}
+                teller.reply("", self._model)
+            case "content_block_start" if event["content_block"]["type"] == "tool_use":
+                teller.stream("", "", "arguments", event["index"], _name(event["content_block"]["name"]))
+            case "content_block_delta" if event["delta"]["type"] in _DELTAS:
+                field, kind = _DELTAS[event["delta"]["type"]]
+                teller.stream("", event["delta"][field], kind, event["index"])
+            case "message_delta":
+                self._counts |= {name: count for name, count in (event.get("usage") or {}).items() if count}
+            case "message_stop":
+                teller.end_reply()
+                teller.tell(Used(_usage(self._counts), f"anthropic:{self._model}"))
+
+    def _take_reply(self, message: sdk.AssistantMessage) -> None:
+        """It comes a block at a time. A sub-agent's replies come only this way, with no stream."""
+        teller, lane = self._teller, message.parent_tool_use_id or ""
+        if message.message_id not in self._streamed and not message.error:
+            if text := "".join(block.text for block in message.content if isinstance(block, sdk.TextBlock)):
+                teller.reply(lane, message.model)
+                teller.end_reply(lane, text)
+            if self._counted.get(lane) != message.message_id:
+                self._counted[lane] = message.message_id or ""
+                teller.tell(Used(_usage(message.usage or {}), f"anthropic:{message.model}"))
+
+    async def _before_tool(self, given: Any, call_id: str | None, _context: Any) -> Any:
+        # The SDK runs hooks ahead of the messages that came before them.
+        for _ in range(10):
+            await asyncio.sleep(0)
+        tool, arguments = _name(given["tool_name"]), dict(given["tool_input"])
+        if "file_path" in arguments:
+            arguments = {"path": arguments.pop("file_path"), **arguments}
+        lane = self._agents.get(agent := given.get("agent_id") or "", agent)
+        is_read = tool in _LOOKS or tool in _HARMLESS
+        call = Began(
+            call_id or given["tool_use_id"], "tool_call", lane, tool, arguments, "read" if is_read else "write"
+        )
+        default: Policy = "allow" if is_read and (tool in _HARMLESS or self._is_inside(tool, arguments)) else "ask"
+        refusal = await self._teller.ask(call, default, _preview(arguments))
+        decision = {"permissionDecision": "deny", "permissionDecisionReason": refusal} if refusal is not None else {}
+        return {"hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": "allow"} | decision}
+
+    def _is_inside(self, tool: str, arguments: Json) -> bool:
+        root = os.path.realpath(self._opening.workspace)
+        paths = [arguments.get(name) for name in ("path", "pattern" if tool == "list_dir" else "glob")]
+        with suppress(TypeError, ValueError):
+            found = [os.path.realpath(os.path.join(root, os.path.expanduser(each))) for each in paths if each]
+            return all(Path(each).is_relative_to(root) for each in found)
+        return False
+
+
+def _name(tool: str) -> str:
+    return CLAUDE_TOOLS.get(tool) or tool.removeprefix("mcp__")
+
+
+def _preview(arguments: Json) -> str:
+    old, new = str(arguments.get("old_string", "")), str(arguments.get("new_string", arguments.get("content", "")))
+    path = str(arguments.get("path", ""))
+    return "\n".join(difflib.unified_diff(old.splitlines(), new.splitlines(), path, path, lineterm=""))
+
+
+def _text(content: str | list[Json] | None) -> str:
+    if isinstance(content, list):
+        return "\n".join(str(part.get("text", f"[{part.get('type')}]")) for part in content)
+    return content or ""
+
+
+def _usage(counts: Json) -> Usage:
+    read, written = counts.get("cache_read_input_tokens") or 0, counts.get("cache_creation_input_tokens") or 0
+    return Usage(
+        input_tokens=(counts.get("input_tokens") or 0) + read + written,
+        output_tokens=counts.get("output_tokens") or 0,
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+    )

@@ -1,0 +1,280 @@
+"""Codex, through the app server that `openai-codex` ships."""
+
+import asyncio
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from codex_cli_bin import bundled_codex_path, bundled_path_dir  # type: ignore[import-untyped]
+from openai_codex.client import CodexClient, CodexConfig
+from openai_codex.errors import CodexError, JsonRpcError
+
+from outlast.core.content import Content, Usage
+from outlast.core.harness_state import Accepted, Began, Finished, Used
+from outlast.harnesses.base import HarnessError, Opening, Teller, shell_arguments, text_and_images
+from outlast.tools.calling import in_thread
+
+Json = dict[str, Any]
+_ASKED_ABOUT = ("commandExecution", "fileChange", "mcpToolCall")
+_NO_CALLS = ("userMessage", "hookPrompt", "plan", "subAgentActivity", "functionCallOutput")
+_DELTAS = ("item/reasoning/textDelta", "item/reasoning/summaryTextDelta")
+_NOTHING_GRANTED: dict[str, Json] = {
+    "mcpServer/elicitation/request": {"action": "decline", "content": None},
+    "item/permissions/requestApproval": {"permissions": {}, "scope": "turn"},
+    "item/tool/requestUserInput": {"answers": {}},
+}
+
+
+class _Client(CodexClient):
+    """The SDK answers requests on its reader thread, by default with yes, and drops the events of sub-agents.
+
+    So it is shown only responses, and everything else is handed on.
+    """
+
+    def __init__(self, config: CodexConfig, hear: Callable[[Json | None], None]) -> None:
+        super().__init__(config)
+        self._hear = hear
+
+    def _read_message(self) -> Json:
+        try:
+            while "method" in (message := super()._read_message()):
+                self._hear(message)
+        except Exception:
+            if self._stderr_thread:
+                self._stderr_thread.join(1)
+            self._hear(None)
+            raise
+        return message
+
+
+class Session:
+    def __init__(self, opening: Opening, teller: Teller) -> None:
+        self._opening, self._teller, self._loop = opening, teller, asyncio.get_running_loop()
+        self._thread = self._model = ""
+        self._turns: dict[str, str] = {}
+        """The open turn of each thread."""
+        self._calls: dict[str, Began] = {}
+        self._totals: dict[str, Json] = {}
+        self._finished: Finished | None = None
+        self._is_prompted = False
+        self._tasks: set[asyncio.Task[None]] = set()
+        env, program = dict(opening.env), opening.command or (str(bundled_codex_path()),)
+        if folder := bundled_path_dir():
+            env["PATH"] = os.pathsep.join([str(folder), env.get("PATH", os.defpath)])
+        overrides = [word for pair in _overrides(opening.options) for word in ("--config", pair)]
+        command = tuple(opening.launch(*program, *overrides, "app-server", "--listen", "stdio://"))
+        config = CodexConfig(launch_args_override=command, cwd=str(opening.workspace), env=env, client_name="outlast")
+        self._client = _Client(config, self._hear)
+
+    async def open(self) -> str:
+        opening, client = self._opening, self._client
+        settings = {
+            "cwd": str(opening.workspace),
+            "model": opening.model or None,
+            "developerInstructions": opening.instructions or None,
+            "approvalPolicy": "untrusted",  # The setting under which it asks the most.
+            "approvalsReviewer": "user",
+            "sandbox": opening.options.get("sandbox_mode", "workspace-write"),
+        }
+        client.start()
+        try:
+            await in_thread(client.initialize)
+            if opening.conversation:
+                opened = await self._request(
+                    "thread/resume", threadId=opening.conversation, excludeTurns=True, **settings
+                )
+            else:
+                opened = await self._request("thread/start", **settings)
+        except (CodexError, OSError) as error:
+            raise HarnessError(f"Codex did not start: {self._why(error)}") from None
+        self._thread, self._model = opened["thread"]["id"], opened.get("model") or opening.model
+        return self._thread
+
+    def _why(self, error: Exception) -> str:
+        return error.message if isinstance(error, JsonRpcError) else self._client._stderr_tail(5) or str(error)
+
+    async def _request(self, method: str, **params: Any) -> Any:
+        return await in_thread(lambda: self._client._request_raw(method, params))
+
+    async def prompt(self, content: Sequence[Content]) -> None:
+        text, images = text_and_images(content)
+        pictures = [{"type": "image", "url": f"data:{kind};base64,{data}"} for kind, data in images]
+        self._is_prompted = True
+        try:
+            await self._request("turn/start", threadId=self._thread, input=[{"type": "text", "text": text}, *pictures])
+        except JsonRpcError as error:
+            raise HarnessError(f"Codex refused the prompt: {error.message}") from None
+        self._teller.tell(Accepted())
+
+    async def interrupt(self) -> None:
+        for thread, turn in list(self._turns.items()):
+            with suppress(CodexError):
+                await self._request("turn/interrupt", threadId=thread, turnId=turn)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await in_thread(self._client.close)
+
+    def _hear(self, message: Json | None) -> None:
+        with suppress(RuntimeError):  # The worker has stopped.
+            self._loop.call_soon_threadsafe(self._take, message)
+
+    def _take(self, message: Json | None) -> None:
+        if message is None:
+            self._teller.tell(Finished(status="exited", text=f"Codex exited. {self._client._stderr_tail(5)}".strip()))
+        elif "id" in message:
+            self._take_request(message["id"], message["method"], message.get("params") or {})
+        elif self._is_prompted:  # Before that, it only says again what the log has.
+            self._take_event(message["method"], message.get("params") or {})
+
+    def _lane(self, params: Json) -> str:
+        return "" if (thread := params.get("threadId", self._thread)) == self._thread else str(thread)
+
+    def _take_event(self, method: str, params: Json) -> None:
+        teller, lane = self._teller, self._lane(params)
+        match method:
+            case "turn/started":
+                self._turns[params["threadId"]] = params["turn"]["id"]
+                teller.tell(Began(f"turn {lane}", "harness_turn", lane) if lane else Accepted())
+            case "turn/completed":
+                self._end_turn(lane, params)
+            case "item/started" | "item/completed":
+                self._take_item(lane, params["item"], has_ended=method == "item/completed")
+            case "item/agentMessage/delta":
+                teller.stream(lane, params["delta"])
+            case _ if method in _DELTAS:
+                teller.stream(lane, params["delta"], "reasoning")
+            case "item/commandExecution/outputDelta":
+                teller.output(f"{lane}/{params['itemId']}", params["delta"])
+            case "error" if params.get("willRetry"):
+                teller.end_reply(lane, params["error"]["message"], is_error=True)
+            # An interrupt repeats the last figures.
+            case "thread/tokenUsage/updated" if params["tokenUsage"]["total"] != self._totals.get(lane):
+                self._totals[lane] = params["tokenUsage"]["total"]
+                teller.tell(Used(_usage(params["tokenUsage"]["last"]), f"openai:{self._model}"))
+
+    def _end_turn(self, lane: str, params: Json) -> None:
+        turn, teller = params["turn"], self._teller
+        self._turns.pop(params["threadId"], None)
+        problem = (turn.get("error") or {}).get("message") or f"Its turn was {turn['status']}."
+        if turn["status"] == "completed":
+            teller.end_reply(lane)
+            self._finished = self._finished if lane else Finished(status="completed", text=teller.last_reply)
+        elif not lane:
+            self._finished = Finished(status="failed" if turn["status"] == "failed" else "cancelled", text=problem)
+        if lane:
+            failed = turn["status"] != "completed"
+            teller.end(f"turn {lane}", problem if failed else "", is_error=failed)
+        # Its sub-agents may outlast its own turn. They would die with the process, so the run waits for them.
+        if self._finished and not (self._turns and self._finished.status == "completed"):
+            teller.tell(self._finished)
+
+    def _take_item(self, lane: str, item: Json, *, has_ended: bool) -> None:
+        teller, kind, key = self._teller, item["type"], f"{lane}/{item['id']}"
+        if kind in ("agentMessage", "reasoning"):
+            teller.reply(lane, self._model)
+            if has_ended and kind == "agentMessage":
+                teller.end_reply(lane, item["text"])
+        elif kind == "contextCompaction":
+            teller.begin(Began(key, "compaction", lane))
+            if has_ended:
+                teller.end(key, "")
+        elif kind not in _NO_CALLS:
+            if key not in self._calls:
+                teller.end_reply(lane)
+                self._calls[key] = call = self._call(key, lane, item)
+                (teller.announce if kind in _ASKED_ABOUT else teller.begin)(call)
+            if has_ended:
+                del self._calls[key]
+                teller.end(key, _output(item), is_error=item.get("status") in ("failed", "declined"))
+
+    def _call(self, key: str, lane: str, item: Json) -> Began:
+        match item["type"]:
+            case "commandExecution":
+                tool, arguments = "shell", shell_arguments(item["command"], item.get("cwd"), self._opening.workspace)
+            case "fileChange":
+                paths = ", ".join(each["path"] for each in item["changes"])
+                tool, arguments = "edit_file", {"path": paths, "changes": item["changes"]}
+            case "mcpToolCall":
+                given = item.get("arguments")
+                tool, arguments = f"{item['server']}__{item['tool']}", given if isinstance(given, dict) else {}
+            case "collabAgentToolCall":
+                return Began(key, "tool_call", lane, item["tool"], {"prompt": p} if (p := item.get("prompt")) else {})
+            case other:
+                shown = {name: item[name] for name in ("query", "path", "arguments") if item.get(name)}
+                return Began(key, "tool_call", lane, other, shown)
+        return Began(key, "tool_call", lane, tool, arguments, "write")
+
+    def _take_request(self, request: object, method: str, params: Json) -> None:
+        lane, answer = self._lane(params), None
+        key = f"{lane}/{params.get('itemId')}"
+        yes: Json = {"decision": "accept"}
+        no = _NOTHING_GRANTED.get(method, {"decision": "decline"})
+        if method == "item/commandExecution/requestApproval" and params.get("command"):
+            arguments = shell_arguments(params["command"], params.get("cwd"), self._opening.workspace)
+            answer = self._teller.ask(Began(key, "tool_call", lane, "shell", arguments, "write"))
+        elif method == "item/fileChange/requestApproval" and (call := self._calls.get(key)):
+            diffs = "\n".join(f"--- {each['path']}\n{each['diff']}" for each in call.arguments["changes"])
+            answer = self._teller.ask(call, preview=diffs)
+        elif method == "mcpServer/elicitation/request" and (call := self._mcp_call(lane, params)):
+            answer, yes = self._teller.ask(call), {"action": "accept", "content": {}}
+
+        async def respond() -> None:
+            result = yes if answer and await answer is None else no
+            with suppress(CodexError, OSError, ValueError):  # It has gone, which is reported by itself.
+                await in_thread(lambda: self._client._write_message({"id": request, "result": result}))  # type: ignore[dict-item]
+
+        self._tasks.add(task := asyncio.create_task(respond()))
+        task.add_done_callback(self._tasks.discard)
+
+    def _mcp_call(self, lane: str, params: Json) -> Began | None:
+        """Codex asks leave to call an MCP tool as if the server had a question. Real questions are declined."""
+        meta = params.get("_meta") or {}
+        if meta.get("codex_approval_kind") != "mcp_tool_call":
+            return None
+        fitting = [
+            call
+            for call in self._calls.values()
+            if call.thread == lane
+            and call.tool.startswith(f"{params.get('serverName')}__")
+            and call.arguments == (meta.get("tool_params") or {})
+        ]
+        return fitting[0] if len(fitting) == 1 else None
+
+
+def _output(item: Json) -> str:
+    if item["type"] == "commandExecution":
+        status = f"\n[Exit status {item['exitCode']}]" if item.get("exitCode") else ""
+        return f"{item.get('aggregatedOutput') or ''}{status}".lstrip("\n")
+    if error := item.get("error"):
+        return str(error.get("message", error) if isinstance(error, dict) else error)
+    result = item.get("result")
+    content = result.get("content") or () if isinstance(result, dict) else ()
+    return "\n".join(str(part.get("text", f"[{part.get('type')}]")) for part in content)
+
+
+def _usage(counts: Json) -> Usage:
+    return Usage(
+        input_tokens=counts.get("inputTokens", 0),
+        output_tokens=counts.get("outputTokens", 0),
+        cache_read_tokens=counts.get("cachedInputTokens", 0),
+        cache_write_tokens=counts.get("cacheWriteInputTokens", 0),
+    )
+
+
+def _overrides(options: Mapping[str, Any], within: str = "") -> Iterator[str]:
+    """One for each leaf, so that a table adds to the user's own configuration and does not replace it."""
+    for name, value in options.items():
+        if isinstance(value, dict) and value and not any("." in key for key in value):
+            yield from _overrides(value, f"{within}{name}.")
+        else:
+            yield f"{within}{name}={_toml(value)}"
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_toml(name)} = {_toml(each)}" for name, each in value.items()) + "}"
+    return f"[{', '.join(map(_toml, value))}]" if isinstance(value, list) else json.dumps(value, ensure_ascii=False)

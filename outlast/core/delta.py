@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+from pydantic import Field
+
 from outlast.core.base import Value
 from outlast.core.change import Change
 from outlast.core.state import Entry, Head, State
@@ -17,9 +19,9 @@ class Splice(Value):
 
 
 class Delta(Value):
-    head: dict[str, Any] = {}
+    head: dict[str, Any] = Field(default_factory=dict)  # A plain default would be deep-copied for each delta.
     """A JSON merge patch."""
-    regions: dict[str, Splice | None] = {}
+    regions: dict[str, Splice | None] = Field(default_factory=dict)
     applied: tuple[str, ...] = ()
 
 

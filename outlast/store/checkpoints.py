@@ -20,9 +20,10 @@ from outlast.store.index import Listing
 from outlast.store.layout import DELETED, Layout, number_in
 
 FULL_EVERY = 256
-"""At each multiple of this, a full checkpoint is stored if it is due."""
-_VERSION_COST_BYTES = 1200
-"""Folding one version takes about as long as loading this much of a full checkpoint."""
+"""At each multiple of this, and before that at powers of two, a full checkpoint is stored if it is due."""
+_FIRST_FULL = 16
+_VERSION_COST_BYTES = 1500
+"""Folding one version is taken to cost as much as loading this many bytes of a full checkpoint."""
 _FULLS_KEPT = 10
 _MAX_BATCH = 512
 _DELTAS = TypeAdapter(list[Delta])
@@ -204,7 +205,8 @@ class Checkpoints:
         if header.summary.is_terminal:
             with suppress(StoreError):  # It only speeds listing.
                 self._list_as_ended(header, state)
-        if state.version % FULL_EVERY == 0 or not settings.incremental:
+        is_early = _FIRST_FULL <= state.version < FULL_EVERY and state.version.bit_count() == 1
+        if state.version % FULL_EVERY == 0 or is_early or not settings.incremental:
             tip = Tip(state, link, _size_of(state))
             with suppress(StoreError):  # It only speeds loading.
                 self._keep_full(tip, settings)
@@ -239,7 +241,7 @@ class Checkpoints:
         version = tip.state.version
         if not settings.incremental:
             self._store.create(self.layout.full(version), sealed_full(tip, settings.compression))
-        elif version % FULL_EVERY == 0:
+        else:
             keys = self._store.keys(self.layout.fulls)
             if (version - max(map(number_in, keys), default=0)) * _VERSION_COST_BYTES >= tip.size_bytes:
                 self._store.create(self.layout.full(version), sealed_full(tip, settings.compression))

@@ -6,7 +6,6 @@ from contextlib import closing
 
 import pytest
 
-from benchmarks.long_run import source_pages
 from outlast.errors import DeletedRunError, UsageError
 from outlast.models.scripted import call
 from outlast.past.erasing import bury, erase
@@ -19,6 +18,7 @@ from outlast.store.journal import Journal
 from outlast.store.sqlite import SqliteStore
 from tests.support.checker import check_run, read_events
 from tests.support.driver import Driver
+from tests.support.pages import source_pages
 
 
 async def long_run(store, rounds):

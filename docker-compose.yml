@@ -1,9 +1,11 @@
-# A Temporal server, its Web UI (http://localhost:8233) and one worker, on one machine.
+# Temporal with its Web UI, PostgreSQL as the store, two workers and Jaeger, on one machine.
 #
-#   docker compose up --build --detach
-#   docker compose exec worker outlast ps
+#   ANTHROPIC_API_KEY=... docker compose up --build --detach
+#   docker compose exec worker outlast start coder "Write a prime sieve" --id first
+#   docker compose exec worker outlast wait first
 #
-# Run commands in the worker's container: they need its store.
+# Temporal's UI is at http://localhost:8233, and traces are at http://localhost:16686. Neither asks who you are, so
+# every port is published on loopback only.
 name: outlast
 
 x-temporal-image: &temporal-image temporalio/temporal:1.7.0
@@ -24,7 +26,7 @@ services:
       - --search-attribute=OutlastAgent=Keyword
       - --search-attribute=OutlastState=Keyword
       - --search-attribute=OutlastStage=Keyword
-    ports: # This server has no authentication, so it is published on loopback only.
+    ports:
       - 127.0.0.1:7233:7233
       - 127.0.0.1:8233:8233
     volumes:
@@ -45,26 +47,73 @@ services:
         condition: service_healthy
     restart: on-failure:5
 
+  postgres:
+    image: postgres:17.6-alpine
+    environment:
+      POSTGRES_USER: outlast
+      POSTGRES_DB: outlast
+      POSTGRES_PASSWORD: &password ${POSTGRES_PASSWORD:-outlast}
+    ports:
+      - 127.0.0.1:${POSTGRES_PORT:-5432}:5432
+    volumes:
+      - postgres:/var/lib/postgresql/data
+    healthcheck: # Over TCP, since the server that sets up a new database listens only on a socket.
+      test: [CMD, pg_isready, --host=127.0.0.1, --port=5432, --username=outlast]
+      interval: 5s
+      timeout: 5s
+      retries: 12
+    restart: unless-stopped
+
+  # It keeps traces in memory.
+  jaeger:
+    image: jaegertracing/jaeger:2.11.0
+    ports:
+      - 127.0.0.1:16686:16686
+    healthcheck:
+      test: [CMD, wget, -q, --spider, "http://127.0.0.1:16686/"]
+      interval: 5s
+      timeout: 5s
+      retries: 12
+    mem_limit: 1g
+    restart: unless-stopped
+
+  # Its health check is in the Dockerfile.
   worker:
     build: .
+    command: [python, worker.py, "${AGENT:-examples/coder.toml}"]
+    deploy:
+      replicas: 2
     init: true # Reaps what tools leave behind.
     environment:
       TEMPORAL_ADDRESS: temporal:7233
-      OUTLAST_HOME: /var/lib/outlast
+      OUTLAST_STORE: postgresql://outlast@postgres:5432/outlast
+      PGPASSWORD: *password
+      OUTLAST_WORKER_SLOTS: "500"
+      OUTLAST_WORKER_CACHE_MB: "128"
+      OTEL_EXPORTER_OTLP_TRACES_ENDPOINT: http://jaeger:4318/v1/traces
       # Passed on from your shell or .env, where they are set.
       ANTHROPIC_API_KEY:
+      ANTHROPIC_BASE_URL:
       OPENAI_API_KEY:
       OPENAI_BASE_URL:
+    ports:
+      - 127.0.0.1::9464 # `docker compose port worker 9464` says which port it got.
     volumes:
-      - home:/var/lib/outlast
+      - home:/var/lib/outlast # Shared, so that a worker can prove another dead without waiting for a timeout.
       - workspace:/workspace
     depends_on:
       retention:
         condition: service_completed_successfully
+      postgres:
+        condition: service_healthy
+      jaeger:
+        condition: service_started
+    mem_limit: 2g
     stop_grace_period: 1m
     restart: unless-stopped
 
 volumes:
   temporal:
+  postgres:
   home:
   workspace:

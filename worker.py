@@ -1,4 +1,7 @@
-"""A production worker. Copy this file, and list your own agents and what their tools need."""
+"""A production worker. Copy this file, and list your own agents and what their tools need.
+
+The cluster, the store and the worker's limits come from the environment: see docs/deploying.md.
+"""
 
 import asyncio
 import logging

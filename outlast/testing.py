@@ -154,7 +154,7 @@ class Rehearsal:
 
     async def send(self, message: str, **options: Any) -> Status:
         """Send a message, with the options of `Client.send`, and `wait`."""
-        options = {"run": self.run.id, "workspace": self.workspace, "task_queue": self._queue} | options
+        options = {"run": self.run.id, "workspace": self.workspace, "task_queue": self._queue, **options}
         self.run = (await self.client.send(self._agent, message, **options)).run
         return await self.wait()
 

@@ -36,7 +36,7 @@ class Health:
     def __init__(self, address: tuple[str, int], host: Host, temporal: Temporal) -> None:
         self.is_serving = False
         self._host, self._temporal, self._loop = host, temporal, asyncio.get_running_loop()
-        self._looking: asyncio.Future[object] | None = None
+        self._looking: asyncio.Future[Any] | None = None
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -85,10 +85,10 @@ class Health:
         return ""
 
     async def _check_store(self) -> str:
-        if self._looking is None or self._looking.done():  # Checks of a hung store must not use up its threads.
-            self._looking = asyncio.ensure_future(off_loop(self._host.store.get, ["run/"]))
-            self._looking.add_done_callback(lambda done: done.cancelled() or done.exception())
         looking = self._looking
+        if looking is None or looking.done():  # Checks of a hung store must not use up its threads.
+            looking = self._looking = asyncio.ensure_future(off_loop(self._host.store.get, ["run/"]))
+            looking.add_done_callback(lambda done: done.cancelled() or done.exception())
         await asyncio.wait([looking], timeout=_CHECK_TIMEOUT_S)
         return "" if looking.done() and not looking.exception() else "the store does not answer"
 

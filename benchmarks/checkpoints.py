@@ -92,9 +92,8 @@ async def measure(folder: Path, rounds: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rounds", type=int, nargs="*", default=[300, 3000])
-    print(
-        "| Rounds | Storage | Writing a step | Loading a version, over loading it from a full one |\n|---|---|---|---|"
-    )
+    print("| Rounds | Storage | Writing a step | Loading a version, over loading it from a full one |")
+    print("|---|---|---|---|")
     for rounds in parser.parse_args().rounds:
         with tempfile.TemporaryDirectory() as folder:
             print("|", " | ".join(asyncio.run(measure(Path(folder), rounds))), "|", flush=True)

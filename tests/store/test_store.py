@@ -128,7 +128,8 @@ async def test_loading_starts_from_a_full_checkpoint_and_does_without_a_damaged_
     writer = journal(store)
     for number in range(260):
         await writer.transact(send(f"m{number}"))
-    (full,), first = store.keys("u/f/"), store.keys("u/c/")[-1]
+    (full, *older), first = store.keys("u/f/"), store.keys("u/c/")[-1]
+    store.delete(older)
     (kept,) = store.get([first])
 
     store.delete([first])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from outlast.agent import Agent, Bindings
+from outlast.agent.harness import TOOLS
 from outlast.agent.patterns import matching
 from outlast.cli.screen import out
 from outlast.core.shell_rules import ShellRules
@@ -25,7 +26,14 @@ def check(args: Namespace) -> int:
         out.json({"ok": True, **report})
         return 0
     out.line(("✓ ", "green"), (report["agent"], "bold"), " is ready to run.")
-    _section("Model", [(", then ".join(report["models"]), "")])
+    _section("Harness" if report["harness"] else "Model", [(", then ".join(report["models"]), "")])
+    if harness := report["harness"]:
+        _section("Tools", list(harness["approvals"].items()))
+        _section("Restart", [(harness["on_restart"], "")])
+        _section(
+            "Moves",
+            [] if harness["portable"] else [("no", "without `harness.state`, its session stays on one machine")],
+        )
     _section("Tools", [(each["name"], f"{each['effect']:<10}  {each['approval']}") for each in report["tools"]])
     _section("MCP", [(name, "not contacted") for name in report["servers"]])
     _section("Regions", [(each["name"], f"{each['kind']:<14}  {each['budget']}") for each in report["regions"]])
@@ -40,6 +48,7 @@ def _report(bindings: Bindings) -> dict[str, Any]:
     return {
         "agent": spec.name,
         "models": [each.name for each in spec.models],
+        "harness": _harness(bindings),
         "tools": [
             {"name": each.name, "effect": each.effect, "approval": _approval(bindings, each.name, "")}
             for each in spec.tools
@@ -53,6 +62,19 @@ def _report(bindings: Bindings) -> dict[str, Any]:
         "stages": [_stage(bindings, name, stage) for name, stage in spec.stages.items()],
         "subagents": [_report(child) for child in bindings.subagents.values()],
         "output": spec.output,
+    }
+
+
+def _harness(bindings: Bindings) -> dict[str, Any] | None:
+    if (harness := bindings.harness) is None:
+        return None
+    spec = bindings.spec
+    ruled = [name for name in dict.fromkeys([*TOOLS, *spec.approvals]) if bindings.approval(spec, name)]
+    return {
+        "name": harness.kind,
+        "approvals": {"shell": "ask", "edit_file": "ask"} | {name: _approval(bindings, name, "") for name in ruled},
+        "on_restart": spec.recovery.on_restart,
+        "portable": bool(harness.patterns("id")),
     }
 
 

@@ -22,7 +22,7 @@ from outlast.store.journal import now_ms
 _POLLER_SILENCE_MS = 75_000
 """A worker renews its long poll every minute. Temporal goes on listing a dead one for five."""
 _FIRST_BEAT_MS = 5000
-_UNITS = {"model_call": "tokens", "tool_call": "items"}
+_UNITS = {"model_call": "tokens", "tool_call": "items", "harness_turn": "events"}
 
 
 class Pollers:

@@ -1,6 +1,7 @@
 """A run's past: looking at it, going back to it, and letting go of it."""
 
 import os
+import re
 import secrets
 from pathlib import Path
 
@@ -47,6 +48,13 @@ class Past:
     async def diff(self, since: int | str, at: int | str = "latest") -> Difference:
         stored = await self._stored()
         return await off_loop(lambda: diff(stored, choose(stored, since), choose(stored, at)))
+
+    async def blob(self, name: str) -> bytes:
+        """What an event's `blob` names: the whole of arguments or output that the log shows cut."""
+        stored = await self._stored()
+        if not re.fullmatch(r"[0-9a-f]{32}", name := name.strip().lower()) or not await off_loop(stored.has_blob, name):
+            raise UsageError(f"Run {self.id} has no such blob. Copy the name from an event's `blob`.")
+        return await off_loop(stored.blob, name)
 
     async def restore(
         self, to: int | str, *, files: bool = False, why: str = "", by: str | None = None, command_id: str | None = None

@@ -95,7 +95,7 @@ async def begin_fork(
     if files and (workspace is None or _is_same_place(fresh.workspace, old.workspace)):
         raise UsageError(f"A fork with files needs a workspace of its own, or it would overwrite that of {old.run}.")
     command = make_command("restore", FORK, by, to=str(to).strip() or " ", files=files, why=why)
-    version = await off_loop(lambda: usable(stored, to, files=files))
+    version = await off_loop(lambda: usable(stored, to, files=files, is_fork=True))
     uids = (old.uid, *(old.origin.uids if old.origin else ()))
     origin = Origin(run=old.run, uids=uids, version=version, files=files, by=command.by, why=command.why)
     own = {name: getattr(fresh, name) for name in ("run", "uid", "agent", "created_at_ms")}

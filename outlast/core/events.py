@@ -106,6 +106,8 @@ class Restored(Value):
     damaged: tuple[int, ...] = ()
     """Later versions that cannot be read. Their writes may be missing from `writes`."""
     files: FilesRestored | None = None
+    kept_conversation: bool = False
+    """The run's harness cannot rewind its conversation, so at most the files went back."""
 
 
 class Event(Value):

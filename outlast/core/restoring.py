@@ -47,7 +47,10 @@ def finish_restore(change: Change, source: Source, since: Since, files: FilesRes
         head.extra_tokens, head.extra_cost_usd = inherited.extra_tokens, inherited.extra_cost_usd
         head.versions_before = inherited.versions_before + source.state.version
     snapshot = snapshot or head.position.files
-    skipped = rewind(change, source, since, with_files=files is not None)
+    if kept := source.state.has_harness:
+        note = "[The workspace was put back as it was at an earlier point. Read files again before you rely on them.]"
+        head.notes += [note] * (files is not None)
+    skipped = () if kept else rewind(change, source, since, with_files=files is not None)
     head.position.files, head.restoring = snapshot, None
     command = restoring.command
     restored = Restored(
@@ -63,6 +66,7 @@ def finish_restore(change: Change, source: Source, since: Since, files: FilesRes
         skipped=skipped,
         damaged=tuple(since.damaged[:MAX_LISTED_WRITES]),
         files=files,
+        kept_conversation=kept,
     )
     change.emit("run.restored", restored=restored, by=command.by, detail=command.why, command=command.id)
     if not restoring.is_resumed:
@@ -90,7 +94,11 @@ def rewind(change: Change, source: Source, since: Since, *, with_files: bool) ->
     head.continues = head.ending.status != "completed" and bool(old.conversation)
     for region, taint in since.taints.items():
         change.raise_taint(region, taint)
-    if old.calls:
+    # Only damage rewinds a run to a point at which it had a harness. That harness knows more than the log does.
+    head.harness = old.head.harness and old.head.harness.model_copy(deep=True)
+    if head.harness and old.head.turn and old.head.turn.harness and old.head.turn.harness.exchange.prompt != "unsent":
+        head.harness.told = len(old.conversation)
+    if old.calls and not old.has_harness:
         _answer_open_calls(change, old, since, with_files)
     if since.damaged:  # The model would otherwise do again, unawares, what the lost checkpoints recorded.
         known = "".join(f"\n- {call_label(each.tool, each.arguments, 200)}" for each in since.writes[-50:])

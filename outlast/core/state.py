@@ -344,6 +344,10 @@ class State:
     def children(self) -> dict[str, Child]:
         return self.head.turn.children if self.head.turn else {}
 
+    @property
+    def has_harness(self) -> bool:
+        return bool(self.head.turn.harness if self.head.turn else self.head.harness)
+
     def last_reply(self) -> int:
         """Where the newest reply is. Open calls are always that reply's."""
         entries = self.conversation

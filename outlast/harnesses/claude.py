@@ -26,6 +26,8 @@ OPTIONS = frozenset(each.name for each in dataclasses.fields(sdk.ClaudeAgentOpti
 _LOOKS = ("read_file", "search", "list_dir")
 _HARMLESS = ("agent", "TodoWrite", "ToolSearch", "Skill", "ListAgents", "TaskCreate", "TaskUpdate", "TaskList")
 _HOOK_TIMEOUT_S = 7 * 86_400
+_WRITTEN_WITHIN_S = 2
+_TRANSCRIPT_TAIL_BYTES = 1 << 20
 _DELTAS: dict[str, tuple[str, Any]] = {
     "text_delta": ("text", "text"),
     "thinking_delta": ("thinking", "reasoning"),
@@ -192,6 +194,8 @@ class Session:
             call_id or given["tool_use_id"], "tool_call", lane, tool, arguments, "read" if is_read else "write"
         )
         default: Policy = "allow" if is_read and (tool in _HARMLESS or self._is_inside(tool, arguments)) else "ask"
+        if not is_read and not agent:
+            await _until_written(Path(given["transcript_path"]), call.key)
         refusal = await self._teller.ask(call, default, _preview(arguments))
         decision = {"permissionDecision": "deny", "permissionDecisionReason": refusal} if refusal is not None else {}
         return {"hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": "allow"} | decision}
@@ -203,6 +207,21 @@ class Session:
             found = [os.path.realpath(os.path.join(root, os.path.expanduser(each))) for each in paths if each]
             return all(Path(each).is_relative_to(root) for each in found)
         return False
+
+
+async def _until_written(transcript: Path, call_id: str) -> None:
+    """Claude Code writes its history in batches. A call that may act should be in it first, and so in the store."""
+
+    def has_call() -> bool:
+        with suppress(OSError), transcript.open("rb") as file:
+            file.seek(max(transcript.stat().st_size - _TRANSCRIPT_TAIL_BYTES, 0))
+            return call_id.encode() in file.read()
+        return False
+
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_WRITTEN_WITHIN_S):
+            while not await asyncio.to_thread(has_call):
+                await asyncio.sleep(0.02)
 
 
 def _name(tool: str) -> str:

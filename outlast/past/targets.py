@@ -20,10 +20,15 @@ def source_of(stored: StoredRun, command: Command) -> StoredRun:
     return found
 
 
-def usable(stored: StoredRun, to: int | str, *, files: bool) -> int:
+def usable(stored: StoredRun, to: int | str, *, files: bool, is_fork: bool = False) -> int:
     """The version that `to` means, once it is known to load."""
     version = choose(stored, to)
-    stored.checkpoints.load_at(version)
+    if stored.checkpoints.load_at(version).state.has_harness:
+        why = f"Run {stored.record.run} has a harness, whose conversation cannot be"
+        if is_fork:
+            raise UsageError(f"{why} copied or rewound, so it cannot be forked. Start a new run.")
+        if not files and version != choose(stored, "latest"):  # Going to the latest is how damage is mended.
+            raise UsageError(f"{why} rewound. Add `--files` to put back only the files.")
     if files:
         files_at(stored, version)
     return version
@@ -36,7 +41,7 @@ def hold_target(stored: StoredRun, command: Command) -> int:
     layout = source.checkpoints.layout
     if held := [version for each, version, _ in layout.pins() if each == holder and version == command.version]:
         return held[0]
-    version = usable(source, command.version or command.to, files=command.files)
+    version = usable(source, command.version or command.to, files=command.files, is_fork=source is not stored)
     if not layout.pin(version, holder):
         source.checkpoints.newest_version()
         raise pruned(source, version)

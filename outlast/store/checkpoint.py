@@ -47,7 +47,8 @@ class Checkpoint:
 
 def numbered(events: Sequence[Event], record: RunRecord, header: Header) -> list[Event]:
     """Fill in what is not stored with each event because it follows from the event's place."""
-    shared = {"run": record.run, "at": timestamp(header.at_ms), "parent_turn": record.parent and record.parent.turn}
+    shared: dict[str, object] = {"run": record.run, "at": timestamp(header.at_ms)}
+    shared |= {"parent_turn": record.parent.turn} if record.parent else {}
     return [
         event.model_copy(update=shared | {"id": f"{record.uid}-{seq}", "seq": seq})
         for seq, event in enumerate(events, header.summary.events - len(events) + 1)

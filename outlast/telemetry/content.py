@@ -8,6 +8,7 @@ from typing import Any
 from outlast.core.change import Change
 from outlast.core.content import Message, Part, Reasoning, Text, ToolCall, ToolResult, attachments_of, text_of
 from outlast.core.events import Event, shown_arguments
+from outlast.core.harness_state import Exchange
 from outlast.core.text import clip
 from outlast.telemetry import conventions as names
 
@@ -20,6 +21,8 @@ def clipped(text: str) -> str:
 
 
 def of(change: Change, event: Event) -> dict[str, str]:
+    if event.step and change.base.head.turn and (harness := change.base.head.turn.harness):
+        return _of_harness(change, harness.exchange, event)
     if event.call:
         entries = reversed(change.state.conversation)
         call = next(call for entry in entries for call in entry.message.calls if call.id == event.call)
@@ -38,6 +41,16 @@ def of(change: Change, event: Event) -> dict[str, str]:
     if not added or added[0].role != "assistant":  # The reply was empty.
         return attributes
     return attributes | _output(added[0].parts, "tool_call" if added[0].calls else "stop")
+
+
+def _of_harness(change: Change, exchange: Exchange, event: Event) -> dict[str, str]:
+    """What a harness sends to its model is not known."""
+    said = event.output or event.text or (event.partial.text if event.partial else "")
+    if not event.call:
+        return _output([Text(text=said)] if said else [], "stop" if event.status == "completed" else "error")
+    begun = [_json(each.arguments) for each in change.events if each.step == event.step and each.arguments is not None]
+    arguments = [*begun, *(each.arguments for each in exchange.open.values() if each.step == event.step), "{}"][0]
+    return {names.ARGUMENTS: clipped(arguments)} | ({names.RESULT: clipped(said)} if said else {})
 
 
 def _output(parts: Iterable[Part], finish: str) -> dict[str, str]:

@@ -49,9 +49,10 @@ class Metrics:
         if event.kind in ("model_call", "compaction"):
             model = by(names.OPERATION, names.PROVIDER, names.MODEL)
             self._model_time.record(seconds, model | by(names.ERROR_TYPE))
-            if usage := event.usage:
-                self._tokens.record(usage.input_tokens, model | {names.TOKEN_TYPE: "input"})
-                self._tokens.record(usage.output_tokens, model | {names.TOKEN_TYPE: "output"})
+        if usage := event.usage:  # A harness's is on the end of its process, and not of each reply.
+            model = by(names.OPERATION, names.PROVIDER, names.MODEL)
+            self._tokens.record(usage.input_tokens, model | {names.TOKEN_TYPE: "input"})
+            self._tokens.record(usage.output_tokens, model | {names.TOKEN_TYPE: "output"})
         if event.status == "uncertain":
             self._uncertain.add(1, by(names.TOOL, names.REASON))
         if end.was_lost:

@@ -70,8 +70,8 @@ def _worker(args: Namespace) -> "Worker | None":
     from outlast.agent import Agent
     from outlast.worker import Worker
 
-    agents = [Agent.from_file(each) for each in args.agent]
-    return Worker(*agents, task_queue=inputs.task_queue(args.task_queue), grace=args.grace)
+    agents, queue = [Agent.from_file(each) for each in args.agent], inputs.task_queue(args.task_queue)
+    return Worker(*agents, task_queue=queue, grace=args.grace, workspace_root=args.workspace_root)
 
 
 def _introduce(url: str, tokens: "Tokens") -> None:

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 
 from outlast.client import Client
 from outlast.errors import UsageError
-from outlast.web import looking, pages, steering, stream
+from outlast.web import looking, pages, past, steering, stream
 from outlast.web.gate import Gate, GuardedRoute, checked_hosts, checked_origins
 from outlast.web.problems import Json, answer
 from outlast.web.shapes import Failure
@@ -73,7 +73,7 @@ def create_app(
     )
     app.state.site = site
     app.add_middleware(Gate, *allowed)
-    for router in (_about, looking.router, stream.router, steering.router):
+    for router in (_about, looking.router, stream.router, steering.router, past.router):
         app.include_router(router)
     return app
 

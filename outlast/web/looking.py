@@ -7,7 +7,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request
 
-from outlast.client import Run, Status
+from outlast.client import Status
 from outlast.connection import cluster_config
 from outlast.core.events import Event
 from outlast.core.summary import RunState
@@ -18,7 +18,7 @@ from outlast.store.glance import glance
 from outlast.web.gate import GuardedRoute
 from outlast.web.problems import Json
 from outlast.web.shapes import ID, MAX_NUMBER, Me, Page, RunStatus, Served
-from outlast.web.site import Site, TheRun, TheSite
+from outlast.web.site import TheRun, TheSite
 
 router = APIRouter(prefix="/v1", route_class=GuardedRoute, tags=["look"])
 _Limit = Annotated[int, Query(ge=1, le=500)]
@@ -91,21 +91,9 @@ async def status(
 ) -> Json:
     """What a run does or waits for, and its answer once it has one."""
     if wait:
-        await _wait(site, run, wait)
-    return Json((await run.status()).plain())
-
-
-async def _wait(site: Site, run: Run, wait_s: float) -> None:
-    async def until_blocked() -> None:
         with suppress(OutlastError):  # The status says what is wrong.
-            await run.wait()
-
-    waits = [asyncio.create_task(until_blocked()), asyncio.create_task(site.closing.wait())]
-    try:
-        await asyncio.wait(waits, timeout=wait_s, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for each in waits:
-            each.cancel()
+            await site.within(wait, run.wait())
+    return Json((await run.status()).plain())
 
 
 @router.get("/runs/{run}/events", response_model=Page[Event])

@@ -15,6 +15,7 @@ from outlast.errors import UsageError
 T = TypeVar("T")
 ID = f"^{ID_PATTERN}$"
 MAX_NUMBER = 2**53 - 1
+SPEC = "A version, `latest`, `fullest`, `turn:N` or `timestamp:ISO`."
 Code = Literal[
     "invalid",
     "unauthorized",
@@ -82,6 +83,11 @@ class Start(_Message, _Signed):
     labels: dict[str, str] | None = None
     workspace: Short | None = None
     """A folder inside the server's workspace root. It is refused if the server has none."""
+    priority: int | None = Field(default=None, ge=1, le=5)
+    """1 is served first."""
+    fairness_key: Short | None = None
+    """Runs with different keys, such as tenants, share the workers fairly."""
+    fairness_weight: float | None = Field(default=None, gt=0)
 
 
 class Send(_Message, Reasoned):
@@ -117,6 +123,21 @@ class Extend(Reasoned):
     """Seconds, or text such as `30m`."""
     call: str = Field(default="", max_length=1000)
     """Which limit in `pending` is meant. By default, the first."""
+
+
+class Restore(Reasoned):
+    to: Count | Short = Field(description=SPEC)
+    files: bool = False
+    """Put the workspace back too, if the agent takes snapshots."""
+
+
+class Fork(Restore):
+    id: RunId | None = None
+    """The new run's id."""
+    agent: AgentName | None = None
+    """Another agent that a worker serves."""
+    workspace: Short | None = None
+    """A folder inside the server's workspace root. `files` needs one."""
 
 
 class Health(_Shape):

@@ -2,9 +2,10 @@
 
 import asyncio
 import os
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 from fastapi import Path as InPath
@@ -19,6 +20,8 @@ from outlast.store.served import announced
 from outlast.web.problems import RefusalError
 from outlast.web.shapes import ID
 from outlast.web.tokens import Tokens
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -44,6 +47,16 @@ class Site:
         client, self._own_client = self._own_client, None
         if client:
             await client.close()
+
+    async def within(self, seconds: float, work: Coroutine[Any, Any, T]) -> T | None:
+        """None if the time is up first, or the server stops."""
+        working, closing = asyncio.create_task(work), asyncio.create_task(self.closing.wait())
+        try:
+            await asyncio.wait([working, closing], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            return working.result() if working.done() else None
+        finally:
+            working.cancel()
+            closing.cancel()
 
     async def served(self, only: str | None = None) -> dict[str, str]:
         """The task queue of each agent that a worker serves now. Of several, the one named after it comes first."""

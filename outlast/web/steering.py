@@ -47,7 +47,7 @@ def new_id(given: str | None, stem: str, command_id: str) -> str:
     return given or f"{stem[:180]}-{hashlib.sha256(command_id.encode()).hexdigest()[:16]}"
 
 
-async def _accepted(run: Run, command_id: str) -> Json:
+async def accepted(run: Run, command_id: str) -> Json:
     try:
         status = await run.status()
     except OutlastError:  # The command is durable, so Temporal's going down now must not read as a refusal.
@@ -71,7 +71,7 @@ async def start(site: TheSite, body: Start, command_id: CommandId) -> Json:
         task_queue=None if exists else await site.queue_for(body.agent),
         **body.model_dump(exclude={"agent", "message", "run", "attachments", "workspace"}),
     )
-    return await _accepted(turn.run, command_id)
+    return await accepted(turn.run, command_id)
 
 
 @router.post("/runs/{run}/send", **_ACCEPTED)
@@ -86,28 +86,28 @@ async def send(run: TheRun, body: Send, command_id: CommandId) -> Json:
         await run._command("send", command_id, body.by, call=body.call, **fields)
     else:
         await Client(run._backend)._deliver(stored, command, may_be_repeat=True)
-    return await _accepted(run, command_id)
+    return await accepted(run, command_id)
 
 
 @router.post("/runs/{run}/interrupt", **_ACCEPTED)
 async def interrupt(run: TheRun, body: Reasoned, command_id: CommandId) -> Json:
     """End the turn now, and keep its partial output."""
     await run.interrupt(**body.model_dump(), command_id=command_id)
-    return await _accepted(run, command_id)
+    return await accepted(run, command_id)
 
 
 @router.post("/runs/{run}/pause", **_ACCEPTED)
 async def pause(run: TheRun, body: Reasoned, command_id: CommandId) -> Json:
     """Let running steps finish, and start no more."""
     await run.pause(**body.model_dump(), command_id=command_id)
-    return await _accepted(run, command_id)
+    return await accepted(run, command_id)
 
 
 @router.post("/runs/{run}/resume", **_ACCEPTED)
 async def resume(run: TheRun, body: Reasoned, command_id: CommandId) -> Json:
     """Unpause the run, and start its workflow again if Temporal has none open."""
     await run.resume(**body.model_dump(), command_id=command_id)
-    return await _accepted(run, command_id)
+    return await accepted(run, command_id)
 
 
 @router.post("/runs/{run}/cancel", **_ACCEPTED)
@@ -117,21 +117,21 @@ async def cancel(run: TheRun, body: Reasoned, command_id: CommandId) -> Json:
     stored = await run._stored()
     if not await Pollers(run._backend).serve(stored.record.task_queue):
         await finish_cancelling(run._backend, stored)
-    return await _accepted(run, command_id)
+    return await accepted(run, command_id)
 
 
 @router.post("/runs/{run}/approve", **_ACCEPTED)
 async def approve(run: TheRun, body: Approve, command_id: CommandId) -> Json:
     """Let a call run, or a reviewed stage go on."""
     await run.approve(**body.model_dump(), command_id=command_id)
-    return await _accepted(run, command_id)
+    return await accepted(run, command_id)
 
 
 @router.post("/runs/{run}/deny", **_ACCEPTED)
 async def deny(run: TheRun, body: Deny, command_id: CommandId) -> Json:
     """Refuse a call."""
     await run.deny(**body.model_dump(), command_id=command_id)
-    return await _accepted(run, command_id)
+    return await accepted(run, command_id)
 
 
 @router.post("/runs/{run}/resolve", **_ACCEPTED)
@@ -140,11 +140,11 @@ async def resolve(run: TheRun, body: Resolve, command_id: CommandId) -> Json:
     if body.result and body.outcome == "retry":
         raise UsageError("`result` does not go with `retry`, since the call gives its own. Remove one.")
     await run.resolve(**body.model_dump(), command_id=command_id)
-    return await _accepted(run, command_id)
+    return await accepted(run, command_id)
 
 
 @router.post("/runs/{run}/extend", **_ACCEPTED)
 async def extend(run: TheRun, body: Extend, command_id: CommandId) -> Json:
     """Let a run that is at its limit go on."""
     await run.extend(**body.model_dump(), command_id=command_id)
-    return await _accepted(run, command_id)
+    return await accepted(run, command_id)

@@ -19,7 +19,9 @@ def caller(url, token=TOKEN):
 
 async def settled(api, run):
     """The status, once the run has ended or needs a person."""
-    return (await api.get(run, params={"wait": 50})).json()
+    status = (await api.get(run, params={"wait": 50})).json()
+    assert status["state"] not in ("starting", "running"), status
+    return status
 
 
 def refusal(answer):

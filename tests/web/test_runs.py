@@ -16,7 +16,7 @@ def echo(request):
 
 async def test_a_run_is_started_answered_and_continued(api, world, client, serve, start):
     await serve([call("append", line="a"), "Done.", "Again."], tools=[append], approvals={"append": "ask"})
-    run = await start(run="r1", context={"tenant": "acme"}, labels={"team": "billing"}, by="ops")
+    run = await start(run=world.name, context={"tenant": "acme"}, labels={"team": "billing"}, by="ops")
 
     status = await settled(api, run)
     assert (status["state"], status["health"]["word"]) == ("waiting_approval", "needs approval")
@@ -25,16 +25,16 @@ async def test_a_run_is_started_answered_and_continued(api, world, client, serve
     assert refusal(await api.post(f"{run}/deny", json=answer)) == (409, "conflict")
     assert (await settled(api, run))["result"] == "Done."
     assert world.lines() == ["a"]
-    (resolved,) = world.events("r1", "input.resolved")
+    (resolved,) = world.events(world.name, "input.resolved")
     assert (resolved.by, resolved.detail) == ("ops", "fine")
 
     sent = await api.post(f"{run}/send", json={"message": "More."})
     status = await settled(api, run)
     assert (status["result"], status["turn"]) == ("Again.", 2)
-    said = [each.command for event in world.events("r1") for each in event.messages or ()]
+    said = [each.command for event in world.events(world.name) for each in event.messages or ()]
     assert said[-1] == sent.headers["Outlast-Command"]
-    assert status | {"operations": []} == (await client.run("r1").status()).plain() | {"operations": []}
-    world.check("r1")
+    assert status | {"operations": []} == (await client.run(world.name).status()).plain() | {"operations": []}
+    world.check(world.name)
 
 
 async def test_each_decision_reaches_the_run(api, world, serve, start):
@@ -47,7 +47,7 @@ async def test_each_decision_reaches_the_run(api, world, serve, start):
 
     script = [call("append", line="a"), call("pay"), call("ask_user", question="More?"), "Paid."]
     await serve(script, tools=[append, pay, "ask_user"], approvals={"append": "ask"}, limits={"max_steps": 3})
-    run = await start(run="r1")
+    run = await start(run=world.name)
 
     async def decide(kind, command, **fields):
         (pending,) = (await settled(api, run))["pending"]
@@ -164,7 +164,10 @@ async def test_lists_come_in_pages_and_the_inbox_clips_nothing(api, world, serve
     await serve(lambda request: "Done." if echo(request) == "End." else call("helper", task="Go."), tools=[child])
     for number in range(5):
         await settled(
-            api, await start("End." if number < 3 else "Ask.", run=f"r{number}", labels={"odd": str(number % 2)})
+            api,
+            await start(
+                "End." if number < 3 else "Ask.", run=f"{world.name}-{number}", labels={"odd": str(number % 2)}
+            ),
         )
 
     async def every(path, **params):
@@ -175,21 +178,21 @@ async def test_lists_come_in_pages_and_the_inbox_clips_nothing(api, world, serve
             found, after = found + page["items"], page["next"] and {"after": page["next"]}
         return found
 
-    runs = [each["run"] for each in await every("/v1/runs", all=True, agent=world.name, limit=2)]
-    assert runs == ["r4", "r3", "r2", "r1", "r0"]
-    assert [each["run"] for each in await every("/v1/runs", state="complete", label="odd=0", limit=1)] == ["r2", "r0"]
-    assert [each["agent"] for each in await every("/v1/runs", parent="r3", limit=9)] == ["helper"]
+    runs = [each["run"][-1] for each in await every("/v1/runs", all=True, agent=world.name, limit=2)]
+    assert runs == list("43210")
+    assert [each["run"][-1] for each in await every("/v1/runs", state="complete", label="odd=0", limit=1)] == ["2", "0"]
+    assert [each["agent"] for each in await every("/v1/runs", parent=f"{world.name}-3", limit=9)] == ["helper"]
     inbox = await every("/v1/inbox", limit=1)
-    assert [(each["run"], each["pending"][0]["arguments"]) for each in inbox] == [
-        ("r4", {"line": line}),
-        ("r3", {"line": line}),
+    assert [(each["run"][-1], each["pending"][0]["arguments"]) for each in inbox] == [
+        ("4", {"line": line}),
+        ("3", {"line": line}),
     ]
 
 
 async def test_the_log_is_paged_backwards_and_forwards(api, world, serve, start):
     await serve([*(call("look", line=str(each)) for each in range(4)), "Done."], tools=[look])
-    await settled(api, run := await start(run="r1"))
-    log = [each.plain() for each in world.events("r1")]
+    await settled(api, run := await start(run=world.name))
+    log = [each.plain() for each in world.events(world.name)]
 
     for direction, place in (("before", {}), ("after", {"after": 0})):
         pages = []

@@ -43,7 +43,7 @@ def frames_in(data):
 async def test_a_stream_cut_100_times_delivers_each_event_and_each_character_once(api, world, serve, start):
     typist, chance = Typist(replies=10), random.Random(9)
     await serve(typist, tools=[look])
-    run = await start(run="r1")
+    run = await start(run=world.name)
     got, cuts, cuts_in_text = [], 0, 0
 
     while not got or got[-1].get("event") != "end":
@@ -65,8 +65,10 @@ async def test_a_stream_cut_100_times_delivers_each_event_and_each_character_onc
 
     events = [each["data"] for each in got if "event" not in each]
     assert cuts >= 100 and cuts_in_text >= 50
-    assert [each for each in events if each["type"] != "text.delta"] == [each.plain() for each in world.events("r1")]
-    assert world.events("r1", "input.requested")
+    assert [each for each in events if each["type"] != "text.delta"] == [
+        each.plain() for each in world.events(world.name)
+    ]
+    assert world.events(world.name, "input.requested")
     texts = {}
     for each in events:
         if each["type"] == "text.delta":

@@ -1,0 +1,108 @@
+"""The routes for a run's checkpoints: looking at them, and going back to one."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Response
+
+from outlast.client import Run
+from outlast.client.operations import Pollers
+from outlast.client.restoring import Restoring, begin_fork
+from outlast.core.events import Restored
+from outlast.errors import OutlastError
+from outlast.past.listing import CheckpointInfo
+from outlast.past.showing import Difference, Shown
+from outlast.store.served import is_private
+from outlast.web.gate import COMMAND_HEADER, GuardedRoute
+from outlast.web.problems import Json, RefusalError
+from outlast.web.shapes import MAX_NUMBER, SPEC, Fork, Page, Restore, RunStatus
+from outlast.web.site import Site, TheRun, TheSite
+from outlast.web.steering import CommandId, accepted, new_id
+
+router = APIRouter(prefix="/v1", route_class=GuardedRoute, tags=["past"])
+_Spec = Annotated[str, Query(max_length=100, description=SPEC)]
+_Wait = Annotated[float, Query(ge=0, le=300, description="Seconds to wait for a worker to apply it.")]
+_MADE: dict[str, Any] = {
+    "response_model": Restored,
+    "responses": {202: {"model": RunStatus, "description": "It is durable, and no worker has applied it yet."}},
+}
+
+
+@router.get("/runs/{run}/checkpoints", response_model=Page[CheckpointInfo])
+async def checkpoints(
+    run: TheRun,
+    before: Annotated[int | None, Query(ge=1, le=MAX_NUMBER, description="The `next` of the page before.")] = None,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 200,
+) -> Json:
+    """A page of checkpoints, oldest first; by default the newest."""
+    found = await run.checkpoints(before=before, limit=limit + 1)
+    page = found[-limit:]
+    return Json({"items": [each.plain() for each in page], "next": page[0].version if len(found) > limit else None})
+
+
+@router.get("/runs/{run}/show", response_model=Shown)
+async def show(
+    run: TheRun, at: _Spec = "latest", entries: Annotated[bool, Query(description="What the regions hold.")] = True
+) -> Json:
+    """The run's state at a checkpoint."""
+    shown = await run.show(at)
+    if not entries:
+        regions = tuple(region.model_copy(update={"entries": ()}) for region in shown.regions)
+        shown = shown.model_copy(update={"regions": regions})
+    return Json(shown.plain())
+
+
+@router.get("/runs/{run}/diff", response_model=Difference)
+async def diff(run: TheRun, since: _Spec, at: _Spec = "latest") -> Json:
+    """What changed between two checkpoints, with the writes that a restore cannot undo."""
+    return Json((await run.diff(since, at)).plain())
+
+
+@router.post("/runs/{run}/restore", **_MADE)
+async def restore(site: TheSite, run: TheRun, body: Restore, command_id: CommandId, wait: _Wait = 60) -> Json:
+    """End what is open and go back to a checkpoint. The run is then paused."""
+    await _need_worker(run, "restore")
+    return await _outcome(site, await run._begin_restore(**body.model_dump(), command_id=command_id), wait)
+
+
+@router.post("/runs/{run}/fork", **_MADE)
+async def fork(site: TheSite, run: TheRun, body: Fork, command_id: CommandId, wait: _Wait = 60) -> Json:
+    """Restore into a new run, which is then paused. This run is left as it is."""
+    stored, workspace = await run._stored(), await site.workspace(body.workspace)
+    if body.agent is None:
+        await _need_worker(run, "fork")
+    begun = await begin_fork(
+        run._backend,
+        stored,
+        run=new_id(body.id, f"{run.id[:170]}-fork", command_id),
+        workspace=workspace,
+        task_queue=body.agent and await site.queue_for(body.agent),
+        **body.model_dump(exclude={"id", "workspace"}),
+    )
+    return await _outcome(site, begun, wait)
+
+
+async def _need_worker(run: Run, verb: str) -> None:
+    """One that is left for a worker to find would undo, some day, whatever had been done by then."""
+    queue = (await run._stored()).record.task_queue
+    if not await Pollers(run._backend).serve(queue):
+        fix = f"`outlast {verb}` serves a local run itself." if is_private(queue) else "Start one, and ask again."
+        raise RefusalError("not_served", f"Cannot {verb} {run.id}: no worker polls the task queue {queue}. {fix}")
+
+
+async def _outcome(site: Site, begun: Restoring, wait_s: float) -> Json:
+    try:
+        restored = await site.within(wait_s, begun.done())
+    except OutlastError as error:
+        if type(error) is OutlastError:  # The worker has refused it, or the run is parked.
+            raise RefusalError("conflict", str(error)) from None
+        raise
+    if restored is None:
+        return await accepted(Run(begun.backend, begun.stored.record.run, begun.stored), begun.command_id)
+    return Json(restored.model_dump(mode="json"), headers={COMMAND_HEADER: begun.command_id})
+
+
+@router.delete("/runs/{run}", status_code=204)
+async def delete(run: TheRun) -> Response:
+    """Erase the run and its children from the store and from Temporal."""
+    await run.delete()
+    return Response(status_code=204)

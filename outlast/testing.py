@@ -232,7 +232,7 @@ class _Mortal(Worker):
             agent, deps=deps, task_queue=queue, name="test", grace=0, address=temporal, store=_store_in(home)
         )
         self._home, self._dies, self._is_dead = home, dies, False
-        self._tripwire = self._trip
+        self._tripwire, self._webhook = self._trip, None
 
     @staticmethod
     def _read_settings(*_: Any, **__: Any) -> Settings:

@@ -26,7 +26,7 @@ from outlast.core.cursor import ActivityKind, Commit, Cursor, cursor_of
 from outlast.core.state import Step, StepKind
 from outlast.core.steps import Lost
 from outlast.core.summary import TERMINAL
-from outlast.errors import DamagedError, MissingKeyError, StoreError
+from outlast.errors import DamagedError, DeletedRunError, MissingKeyError, StoreError
 from outlast.names import ACTIVITY_PREFIX
 
 _CARRY_OUT: dict[StepKind, Callable[[Job, Step], Awaitable[None]]] = {
@@ -83,6 +83,7 @@ async def _commit(host: Host, run_id: str, commit: Commit, pulse: Pulse) -> Curs
     await apply_commands(host, run, commit.signals, pulse)
     children = await see_to_children(host, run, pulse.waiting_on, revive=commit.revive)
     agent, parent = run.record.agent if host.indexed else "", run.record.parent.run if run.record.parent else ""
+    await _hand_over_notices(host, run)
     return _cursor(host, run, None).model_copy(update={"agent": agent, "parent": parent, "children": children})
 
 
@@ -130,6 +131,7 @@ async def _carry_out(job: Job, run_id: str, uid: str, version: int) -> Cursor:
         # Temporal gave this step out before. The reverse order would make this job the one that was given up on.
         job.pulse.operation, job.pulse.phase = "recovery", "closing"
         await close_lost(job.host, run, {step.attempt.step: "worker_lost"})
+    await _hand_over_notices(job.host, run)
     return _cursor(job.host, run, job.tickets_before)
 
 
@@ -143,6 +145,17 @@ async def _in_workspace(job: Job, step: Step) -> None:
         await job.run.journal.transact(partial(refuse, error=error), job.pulse.waiting_on)
         if job.attempt:
             await job.end(Lost("workspace", str(error), over=True))
+
+
+async def _hand_over_notices(host: Host, run: OpenRun) -> None:
+    if host.notifier:
+        await host.notifier.hand_over(run.stored, run.journal.state.version)
+
+
+async def _parked(host: Host, uid: str, problem: str, type: str, *, is_news: bool = True) -> ApplicationError:
+    if host.notifier and is_news:
+        await host.notifier.parked(uid, problem)
+    return ApplicationError(problem, type=type, non_retryable=True, category=_QUIET)
 
 
 def _cursor(host: Host, run: OpenRun, after_ticket: int | None) -> Cursor:
@@ -162,12 +175,14 @@ async def _explained(host: Host, uid: str, work: Coroutine[Any, Any, Cursor]) ->
     except DamagedError as error:
         host.forget(uid)
         _log.warning("%s", error)
-        raise ApplicationError(str(error), type="DamagedError", non_retryable=True, category=_QUIET) from None
+        raise await _parked(
+            host, uid, str(error), "DamagedError", is_news=not isinstance(error, DeletedRunError)
+        ) from None
     except Exception as error:
         host.forget(uid)
         _log.exception("A step failed inside Outlast.")
         problem = f"A step failed inside Outlast ({type(error).__name__}); the log of worker {host.name} has more."
-        raise ApplicationError(problem, type="InternalError", non_retryable=True, category=_QUIET) from None
+        raise await _parked(host, uid, problem, "InternalError") from None
 
 
 async def _beat_until(host: Host, task: asyncio.Task[Cursor], pulse: Pulse) -> dict[str, Any]:

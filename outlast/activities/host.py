@@ -26,6 +26,7 @@ from outlast.tools.guard import Guard
 
 if TYPE_CHECKING:
     from outlast.activities.job import Job
+    from outlast.webhook.notifier import Notifier
 
 STEPS_AT_ONCE = 2000
 CACHED_BYTES = 128 * MIB
@@ -108,6 +109,7 @@ class Host:
     """Told of each change that this worker has stored."""
     scope: Scope = _no_scope
     """Entered around the model or tool of a step, given the run, its state at the step's start, and the step's id."""
+    notifier: "Notifier | None" = None
     indexed: bool = False
     draining: bool = False
     agents: dict[tuple[str, str], Bindings] = field(default_factory=dict)
@@ -161,6 +163,7 @@ class Host:
             raise WrongWorkerError(f"Worker {self.name} has no agent named {stored.record.agent}. Start one that has.")
         await off_loop(stored.put_spec, agent.spec)
         run = OpenRun(Journal(stored, agent.spec, self.observer), agent, root)
+        run.journal.before_storing = self.notifier.before_storing if self.notifier else None
         return self._runs.get(uid, run)
 
     def cached(self) -> tuple[int, int]:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from temporalio.api.enums.v1 import IndexedValueType
@@ -27,6 +28,7 @@ from outlast.store.base import off_loop
 from outlast.store.served import announce
 from outlast.worker.boot import find_leftovers, recover
 from outlast.worker.requests import request_activities
+from outlast.worker.stalls import stalled_steps
 from outlast.workflows.run import RunWorkflow
 
 _SLOTS = 50_000
@@ -52,6 +54,8 @@ class Engine:
         self.host.indexed = bool(self._connection.server) or await register_attributes(self._connection.temporal)
         if self._connection.server:
             self._chore(self._keep_server_up())
+        if self.host.notifier:
+            self._chore(self.host.notifier.watch(partial(stalled_steps, self.host)))
 
     def _chore(self, work: Any) -> None:
         task = asyncio.create_task(work)
@@ -70,6 +74,8 @@ class Engine:
         for queue, agent in wanted:
             if host.agents.setdefault((queue, agent.spec.name), agent) is agent:
                 self._chore(warm(agent, agent.spec.models[0]))
+            if host.notifier and (courier := host.notifier.worker_for(queue, agent.spec.name)):
+                self._chore(courier.run())
         queues = [queue for queue in dict.fromkeys(queue for queue, _ in wanted) if queue not in self._workers]
         for queue in queues:
             host.incarnation.serve(queue)
@@ -128,6 +134,8 @@ class Engine:
             job.halt("worker_stopped")
         await _wait([job.task for job in jobs], _TIME_TO_REPORT_S)
         await _wait(stopping, _TIME_TO_REPORT_S)
+        if host.notifier:
+            await host.notifier.close()
         for chore in self._chores:
             chore.cancel()
         for agent in {id(agent): agent for agent in host.agents.values()}.values():

@@ -32,6 +32,7 @@ from outlast.names import queue_of
 from outlast.store.base import open_store
 from outlast.telemetry.observe import Telemetry
 from outlast.tools.guard import Guard
+from outlast.webhook.target import configured_target
 from outlast.worker.engine import Engine, wake
 from outlast.worker.settings import read_settings
 from outlast.worker.signals import stop_signals
@@ -88,6 +89,7 @@ class Worker:
         self._first = [(task_queue or queue_of(agent.name), agent) for agent in agents]
         self._deps, self._address, self._store_url = deps, address, store
         self._settings = self._read_settings(slots, cache_mb, workspace_root, health)
+        self._webhook = configured_target()
         self._interceptors: Sequence[Interceptor] = ()
         self._home: Path | None = None
         self._tripwire: Callable[[Job, bool], None] | None = None
@@ -170,6 +172,12 @@ class Worker:
         host.observer, host.scope = telemetry.observer, telemetry.scope
         closing.callback(telemetry.close)
         closing.callback(guard.close)
+        if self._webhook:
+            from outlast.webhook.notifier import Notifier
+
+            host.notifier = Notifier(
+                self._webhook, connection.temporal, store, f"{self.name}/{incarnation.id}", private
+            )
         self._engine = Engine(host, connection, self._interceptors)
         await self._engine.start()
         await self._engine.serve([(queue, agent._bindings) for queue, agent in self._first])

@@ -1,0 +1,130 @@
+"""What is worth a notice, how one is kept until Temporal has it, and what the receiver is sent. All of it blocks."""
+
+import hashlib
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, Literal
+
+from pydantic_core import to_json
+
+from outlast.core.base import Value
+from outlast.core.change import Change
+from outlast.core.events import Event, timestamp
+from outlast.core.state import RunRecord
+from outlast.core.text import clip
+from outlast.errors import DamagedError
+from outlast.store.base import Store
+from outlast.store.journal import now_ms
+from outlast.store.runs import StoredRun
+
+NoticeType = Literal["run.needs_input", "run.stalled", "run.ended"]
+_MAX_TEXT_CHARS = 4000
+_FROM_EVENT = ("turn", "kind", "call", "tool", "step", "status", "reason")
+
+
+class Notice(Value):
+    """It goes into Temporal's history, so it names its event and holds none of the conversation."""
+
+    id: str
+    type: NoticeType
+    at: str
+    run: str
+    uid: str
+    facts: dict[str, Any] = {}
+    version: int = 0
+    seq: int = 0
+
+
+def _id(*parts: object) -> str:
+    return "msg_" + hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def stalled(record: RunRecord, facts: dict[str, Any]) -> Notice:
+    """One for a step, whether a worker sees it stall or the log says that it was ended for that."""
+    return Notice(
+        id=_id(record.uid, facts["step"]),
+        type="run.stalled",
+        at=timestamp(now_ms()),
+        run=record.run,
+        uid=record.uid,
+        facts=facts | {"reason": "stalled"},
+    )
+
+
+def parked(run: str, uid: str, execution: str, problem: str) -> Notice:
+    facts = {"reason": "parked", "detail": problem}
+    return Notice(
+        id=_id(uid, execution, problem), type="run.stalled", at=timestamp(now_ms()), run=run, uid=uid, facts=facts
+    )
+
+
+def _type_of(event: Event, record: RunRecord) -> NoticeType | None:
+    if event.type == "step.ended" and event.reason == "stalled":
+        return "run.stalled"
+    if record.parent:  # Its questions are in its parent's log too, and its end is only a step there.
+        return None
+    if event.type == "input.requested" and event.kind != "pause":
+        return "run.needs_input"
+    return "run.ended" if event.type == "turn.ended" else None
+
+
+def _marks(record: RunRecord) -> str:
+    return f"{record.uid}/notice/"
+
+
+def calls_for_notice(change: Change) -> bool:
+    return any(_type_of(event, change.record) for event in change.events)
+
+
+def mark(stored: StoredRun, version: int) -> None:
+    """If another writer wins this version, the mark only has its events looked at for nothing."""
+    stored.store.create(f"{_marks(stored.record)}{version}", b"")
+
+
+def marked(stored: StoredRun, up_to: int) -> tuple[list[str], list[Notice]]:
+    """The marks of checkpoints that exist, and their notices."""
+    record, prefix, notices = stored.record, _marks(stored.record), []
+    versions = sorted(v for key in stored.store.keys(prefix) if (v := int(key.removeprefix(prefix))) <= up_to)
+    for version in versions:
+        for event in _events(stored, version):
+            if kind := _type_of(event, record):
+                notices.append(
+                    Notice(
+                        id=_id(record.uid, event.step if kind == "run.stalled" else event.seq),
+                        type=kind,
+                        at=event.at,
+                        run=record.run,
+                        uid=record.uid,
+                        facts={name: value for name in _FROM_EVENT if (value := getattr(event, name))},
+                        version=version,
+                        seq=event.seq,
+                    )
+                )
+    return [f"{prefix}{version}" for version in versions], notices
+
+
+def _events(stored: StoredRun, version: int) -> Iterable[Event]:
+    with suppress(DamagedError):
+        for checkpoint in stored.checkpoints.between(version - 1, version):
+            return checkpoint.events(stored.record)
+    return ()
+
+
+def body_of(notice: Notice, store: Store, *, private: bool) -> bytes:
+    """A run that has been deleted or damaged since is still told of, with what the notice itself holds."""
+    data = {"run": notice.run, **notice.facts}
+    with suppress(DamagedError):
+        if (stored := StoredRun.find(store, notice.run)) and (record := stored.record).uid == notice.uid:
+            data |= {"agent": record.agent, "labels": record.labels, "parent": record.parent and record.parent.run}
+            for event in _events(stored, notice.version) if notice.version and not private else ():
+                if event.seq == notice.seq:
+                    data["event"] = _clipped(event.plain())
+    return to_json({"type": notice.type, "timestamp": notice.at, "data": data}, inf_nan_mode="null")
+
+
+def _clipped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _clipped(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_clipped(each) for each in value]
+    return clip(value, _MAX_TEXT_CHARS) if isinstance(value, str) else value

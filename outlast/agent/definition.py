@@ -172,6 +172,13 @@ def with_model(agent: Agent, model: str) -> Agent:
     return changed
 
 
+def with_name(agent: Agent, name: str) -> Agent:
+    changed, old = copy.copy(agent), agent._bindings
+    fields = {key: getattr(old.spec, key) for key in AgentSpec.model_fields}
+    changed._bindings = replace(old, spec=AgentSpec(**fields | {"name": name}))
+    return changed
+
+
 def _with_models(old: Bindings, models: tuple[ModelSpec, ...]) -> Bindings:
     if old.harness:  # It can use only its own maker's models.
         return old

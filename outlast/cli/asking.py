@@ -40,15 +40,15 @@ def keyboard(*, stdin_is_spent: bool = False) -> Iterator["Keyboard | None"]:
 
 class Keyboard:
     def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+        self.descriptor = descriptor
 
     @property
     def is_ours(self) -> bool:
         """A background job that read the terminal would be frozen, and its worker with it."""
         try:
-            return os.tcgetpgrp(self._descriptor) == os.getpgrp()
+            return os.tcgetpgrp(self.descriptor) == os.getpgrp()
         except OSError:
-            return os.isatty(self._descriptor)
+            return os.isatty(self.descriptor)
 
     async def ask(self, run: Run, pending: Pending) -> bool:
         """False if the person leaves it for later."""
@@ -67,7 +67,7 @@ class Keyboard:
     async def _choose(self, pending: Pending) -> tuple[str, str]:
         offer, answers = _OFFERS[pending.kind]
         with suppress(termios.error):
-            termios.tcflush(self._descriptor, termios.TCIFLUSH)  # What was typed before the question is no answer.
+            termios.tcflush(self.descriptor, termios.TCIFLUSH)  # What was typed before the question is no answer.
         err.lines([[], *question(pending)])
         while True:
             err.stream((f"  {offer}", "bold"))
@@ -85,14 +85,14 @@ class Keyboard:
 
     async def _read_line(self) -> str:
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self._descriptor, ready.set)
+        loop.add_reader(self.descriptor, ready.set)
         try:
             await ready.wait()
-            return os.read(self._descriptor, 65536).decode(errors="replace")
+            return os.read(self.descriptor, 65536).decode(errors="replace")
         except OSError:
             return ""
         finally:
-            loop.remove_reader(self._descriptor)
+            loop.remove_reader(self.descriptor)
 
     async def _act(self, run: Run, pending: Pending, answer: str, rest: str) -> None:
         match pending.kind, answer:

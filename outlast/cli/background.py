@@ -35,7 +35,7 @@ async def detach(runs: Sequence[Run], service: Service) -> None:
     if not (runs := [run for run in runs if await needs_worker(run)]):
         return
     for run in runs:
-        service.load((await run._stored()).record)
+        await service.load(await run._stored())
     again = words.typed("resume", runs[0].id) if len(runs) == 1 else "outlast resume --all"
     try:
         with open(os.open(_log(), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as log:

@@ -202,7 +202,7 @@ async def _runs(client: Client) -> AsyncIterator[Finding]:
         findings = [*_run(status, served.get(status.task_queue, False))]
         if words.is_local(status.task_queue) and not served[status.task_queue]:  # Else it has its own environment.
             try:
-                service.load((await off_loop(StoredRun.open, backend.store, status.run)).record)
+                await service.load(await off_loop(StoredRun.open, backend.store, status.run))
             except OutlastError as error:
                 findings.append(Finding("model", False, str(error).removeprefix(f"Run {status.run} "), run=status.run))
         well += not findings

@@ -7,7 +7,7 @@ from datetime import datetime
 from outlast.cli.access import opened
 from outlast.cli.screen import Line, out
 from outlast.cli.story import Reply, retry_in
-from outlast.cli.words import REASONS, indented
+from outlast.cli.words import REASONS, indented, restored
 from outlast.client.backend import Backend
 from outlast.connection import Connection, cluster_config
 from outlast.core.cursor import call_label
@@ -90,6 +90,8 @@ def _headline(event: Event) -> Line:
             return [(f"{call} {asks.get(event.kind or '', event.kind)}".strip(), "yellow"), tail]
         case "input.resolved":
             return [f"{call or event.kind} {'settled as ' * (event.kind == 'uncertain')}{event.decision}", tail]
+        case "run.restored" if event.restored:
+            return [(restored(event.restored), "bold"), tail]
         case "command.failed":
             return [(one_line(f"command {event.command_type} ({event.command}) failed: {event.reason}", 600), "red")]
     return [f"{event.type} {call} ", status, tail]
@@ -97,6 +99,8 @@ def _headline(event: Event) -> Line:
 
 def _body(event: Event) -> list[Line]:
     lines: list[Line] = []
+    if skipped := event.restored.skipped if event.restored else event.skipped:
+        lines += indented(f"The agent no longer has: {', '.join(skipped)}", "yellow", _MARGIN + "  ")
     for said in event.messages or ():
         attached = "".join(f"\n[attached: {name}]" for name in said.attachments)
         why = f"\n[why: {one_line(said.why, 600)}]" if said.why else ""

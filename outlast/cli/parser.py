@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 _AGENT = "an agent file: agent.toml, agent.py or agent.py:name"
+_SPEC = "N, latest, fullest, turn:N, timestamp:ISO or interactive"
 _FOOTER = """\
 `outlast COMMAND --help` lists a command's options. New here? Try `outlast demo`, then `outlast init`.
 Exit status: 0 done, 1 failed, 2 bad usage or input, 3 the run waits for a person, 130 Ctrl-C."""
@@ -61,6 +62,14 @@ class _Command(argparse.ArgumentParser):
         self.add("--why", "the reason, for the log", "TEXT", default="")
         return self.flag("-f --follow", "then follow the run, and serve it if nothing does").grace()
 
+    def edited(self) -> "_Command":
+        return self.add("--agent", "go on with this agent file from now on", "FILE").model()
+
+    def goes_back(self) -> "_Command":
+        self.run().add("--to", f"the checkpoint: {_SPEC}", "SPEC", required=True)
+        self.flag("--files", "bring back the workspace's files too").edited()
+        return self.add("--why", "the reason, for the log", "TEXT", default="").grace().json()
+
     def filters(self) -> "_Command":
         self.flag("-a --all", "ended runs too")
         self.add("--state", "only runs in this state; repeatable", "STATE", action="append", default=[])
@@ -91,7 +100,7 @@ def _commands() -> dict[str, dict[str, _Command]]:
     each.flag("-y --yes", "approve every call that would ask").flag("-d --detach", detach).grace().json(final)
     each = command("Run", "resume", "resuming", "Serve and follow a run again, or unpause it.")
     each.add("run", "the run's id", nargs="?").flag("-a --all", "every open run that `outlast run` began")
-    each.add("--limit", "with --all, take on only the first N in triage order", "N", type=_whole(1))
+    each.add("--limit", "with --all, take on only the first N in triage order", "N", type=_whole(1)).edited()
     each.flag("-d --detach", detach).grace().json(final)
     each = command("Run", "worker", "running", "Serve agents until stopped.").add("agent", _AGENT, nargs="+")
     each.add("--name", "how logs name this worker (default: the host's name)", "NAME")
@@ -134,6 +143,26 @@ def _commands() -> dict[str, dict[str, _Command]]:
     each.add("--tokens", "more tokens", "N", type=_whole(1)).add("--cost-usd", "more dollars", "USD", type=float)
     each.add("--duration", "more working time, such as 30m", "TIME").steers()
 
+    each = command("The past", "checkpoints", "showing", "List a run's checkpoints, with what each step did.").run()
+    each.add("--limit", "only the newest N", "N", type=_whole(1))
+    each.add("--before", "only those before this version", "N", type=_whole(1)).json()
+    each = command("The past", "show", "showing", "Print the state at a checkpoint, or how two differ.").run()
+    each.add("--at", f"the checkpoint: {_SPEC} (default: latest)", "SPEC", default="latest")
+    each.add("--since", "print what changed from this checkpoint to that one", "SPEC")
+    each.flag("--full", "cut nothing short").json()
+    command("The past", "restore", "travelling", "Take a run back to a checkpoint, and pause it there.").goes_back()
+    each = command("The past", "fork", "travelling", "Begin a new run from a checkpoint, paused.").goes_back()
+    each.add("--id", "the new run's id", "ID").add("--workspace", "its folder (default: the run's own)", "DIR")
+    each = command("The past", "verify", "keeping", "Check all that a run has stored, and name what is damaged.").run()
+    each.add("--at", "check only this checkpoint and what it needs", "SPEC").json()
+    each = command("The past", "prune", "keeping", "Give up old checkpoints to free space.").run()
+    each.add("--keep", "how many of the newest stay restorable", "N", type=_whole(1), required=True).json()
+    command("The past", "delete", "keeping", "Erase a run and its sub-agents' runs for good.").run().json()
+    each = command("The past", "export", "keeping", "Write a run to one file.").run()
+    each.add("file", "where to write it (default: RUN.outlast)", nargs="?").flag("--force", "replace that file").json()
+    each = command("The past", "import", "keeping", "Add an exported run to this store.")
+    each.add("file", "a file from `outlast export`").json().set_defaults(handler="keeping:import_run")
+
     each = command("Set up", "demo", "demo", "Watch an agent survive SIGKILL in the middle of a side effect.")
     each.add("--model", "a real model, such as openai:gpt-5; its commands run unasked", "MODEL")
     each = command("Set up", "init", "setup", "Write a starter agent.")
@@ -159,7 +188,7 @@ def _commands() -> dict[str, dict[str, _Command]]:
 def _overview(groups: dict[str, dict[str, _Command]]) -> str:
     lines = ["usage: outlast COMMAND [options]", "", "Durable AI agents on Temporal."]
     for group in filter(None, groups):
-        lines += ["", f"{group}:", *(f"  {name:<11}{each.description}" for name, each in groups[group].items())]
+        lines += ["", f"{group}:", *(f"  {name:<13}{each.description}" for name, each in groups[group].items())]
     return "\n".join([*lines, "", _FOOTER])
 
 

@@ -22,11 +22,19 @@ async def resume(args: Namespace) -> int:
         raise UsageError("Give a run's id or --all, and not both. `outlast ps` lists the open runs.")
     if args.limit and not args.all:
         raise UsageError("--limit goes with --all. Remove it.")
+    if args.all and (args.agent or args.model):
+        raise UsageError("--agent and --model change one run. Give its id in place of --all.")
     service = Service(args.grace)
     async with opened() as client:
         if args.all:
             return await _resume_all(client, service, args)
         run = client.run(args.run)
+        if args.agent or args.model:
+            from outlast.cli.travelling import consequences, go_back
+
+            if isinstance(restored := await go_back(run, "latest", args), int):
+                return restored
+            err.lines(consequences(restored))
         status, after = await as_stored(run), await last_seq(run)
         if not has_ended(status):
             await _wake(run, service)
@@ -44,7 +52,7 @@ async def _wake(run: Run, service: Service) -> None:
         command = words.typed("send", run.id, "TEXT", options="--follow")
         raise UsageError(f"Run {run.id} was cut off before its prompt was stored. Give it again: {command}")
     if words.is_local(status.task_queue) and not await is_served(run._backend, status.task_queue):
-        service.load((await run._stored()).record)
+        await service.load(await run._stored())
     description = await run._backend.describe(run.id)
     stored = await run._stored()
     is_lost = description is None or not is_open(description) or (status.is_active and is_at_rest(description))

@@ -4,7 +4,7 @@ import os
 import signal
 from argparse import Namespace
 
-from outlast.cli import inputs, words
+from outlast.cli import inputs, sources, words
 from outlast.cli.access import as_stored, has_ended, is_served, last_seq, opened
 from outlast.cli.background import detach
 from outlast.cli.screen import err, out
@@ -38,7 +38,6 @@ _OPTIONS = {
 
 async def run(args: Namespace) -> int:
     from outlast.agent import Agent
-    from outlast.agent_file import split_reference
 
     service, workspace = Service(args.grace), inputs.absolute(args.workspace or ".")
     if not os.path.isdir(workspace):
@@ -51,13 +50,12 @@ async def run(args: Namespace) -> int:
         if earlier is None:
             agent._bindings.check()
         command = inputs.message(args.prompt, args.attach, _FIRST_MESSAGE)
-        file, name = split_reference(args.agent)
         record = new_record(agent.name, args.id, "", workspace, context, labels)
         record = record.model_copy(
             update={
                 "task_queue": words.local_queue(record.uid),
                 "approve_all": args.yes,
-                "agent_file": inputs.absolute(file) + (f":{name}" if name else ""),
+                "agent_file": sources.absolute(args.agent),
                 "model": model and agent._bindings.spec.models[0].name,  # With a script's path made absolute.
             }
         )
@@ -124,7 +122,7 @@ async def say_if_unserved(run: Run) -> None:
 
 
 async def start(args: Namespace) -> int:
-    name = _agent_name(args.agent)
+    name = agent_name(args.agent)
     queue, workspace = inputs.task_queue(args.task_queue), args.workspace and inputs.absolute(args.workspace)
     context, labels = inputs.context(args.context), inputs.labels(args.label)
     record = new_record(name, args.id, queue or queue_of(name), workspace or None, context, labels)
@@ -135,7 +133,7 @@ async def start(args: Namespace) -> int:
         return await leave_running(handle, None, as_json=args.json)
 
 
-def _agent_name(given: str) -> str:
+def agent_name(given: str) -> str:
     given = given.strip()
     if os.sep not in given and not given.lower().endswith((".toml", ".py")) and ".py:" not in given.lower():
         return given

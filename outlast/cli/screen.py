@@ -71,6 +71,11 @@ class Screen:
         with _lock:
             self._write(text)
 
+    def frame(self, lines: Iterable[Line]) -> None:
+        """Draw over the whole screen, from its top."""
+        with _lock:
+            self._write("\x1b[H" + "\x1b[K\n".join("".join(map(self._painted, line)) for line in lines) + "\x1b[J")
+
     def stream(self, span: Span) -> None:
         with _lock:
             if text := span if isinstance(span, str) else span[0]:

@@ -12,9 +12,12 @@ from outlast.cli.access import as_stored, has_ended, is_served
 from outlast.cli.asking import keyboard
 from outlast.cli.following import Follower
 from outlast.cli.screen import err
+from outlast.cli.sources import Source, source_of
 from outlast.client import Run
 from outlast.core.state import RunRecord
-from outlast.errors import UsageError
+from outlast.errors import DamagedError, UsageError
+from outlast.store.base import off_loop
+from outlast.store.runs import StoredRun
 
 if TYPE_CHECKING:
     from outlast.agent import Agent
@@ -31,27 +34,30 @@ class Service:
         self.grace = grace
         self.signal = 0
         self._worker = Worker(grace=grace)
-        self._agents: dict[tuple[str | None, str | None], Agent] = {}
+        self._agents: dict[tuple[str, str | None], Agent] = {}
         self._leave = asyncio.Event()
 
     def offer(self, record: RunRecord, agent: "Agent") -> None:
-        self._agents[record.agent_file, record.model] = agent
+        """The agent that was just loaded from the record's file."""
+        self._agents[record.agent_file or "", record.model] = agent
 
-    def load(self, record: RunRecord) -> "Agent":
+    async def load(self, stored: StoredRun, source: Source | None = None) -> "Agent":
         """The run's agent as its file is now, ready to work."""
         from outlast.agent import Agent, naming
+        from outlast.agent.definition import with_name
 
-        key = record.agent_file, record.model
+        record, source = stored.record, source or await off_loop(source_of, stored)
+        key = source.file, source.model
         with naming(f"Run {record.run} cannot be served"):
             if key not in self._agents:
-                self._agents[key] = Agent.from_file(record.agent_file or "", model=record.model)
-            agent = self._agents[key]
-            if agent.name != (name := record.lineage[0]):
-                raise UsageError(f"{record.agent_file} now names its agent {agent.name}. Name it {name} again.")
-            if record.workspace and not os.path.isdir(record.workspace):
+                self._agents[key] = Agent.from_file(source.file, model=source.model)
+            agent, name = self._agents[key], record.lineage[0]
+            if agent.name != name and not source.is_replacement:
+                raise UsageError(f"{source.file} now names its agent {agent.name}. Name it {name} again.")
+            if record.workspace and not os.path.isdir(record.workspace) and not await off_loop(_has_files, stored):
                 raise UsageError(f"its workspace {record.workspace} is gone. Put the folder back.")
             agent._bindings.check()
-        return agent
+        return agent if agent.name == name else with_name(agent, name)
 
     @contextmanager
     def stoppable(self, last_words: str) -> Iterator[None]:
@@ -87,8 +93,8 @@ class Service:
         async with AsyncExitStack() as stack:
             while not self._leave.is_set():
                 free = [run for run in others if await needs_worker(run)]
-                records = [(await run._stored()).record for run in free]
-                wanted = [(record.task_queue, self.load(record)) for record in records]
+                stored = [await run._stored() for run in free]
+                wanted = [(each.record.task_queue, await self.load(each)) for each in stored]
                 if wanted and mine:
                     await worker._serve(wanted)
                 elif wanted:
@@ -110,9 +116,25 @@ class Service:
         return 128 + self.signal
 
 
+def _has_files(stored: StoredRun) -> bool:
+    """Whether a worker can rebuild the workspace. It is the worker that says what is wrong with a damaged run."""
+    with suppress(DamagedError):
+        state, origin = stored.checkpoints.load().state, stored.record.origin
+        is_forking = origin is not None and origin.files and (not state.version or state.head.restoring is not None)
+        return bool(state.head.position.files) or is_forking
+    return True
+
+
 async def needs_worker(run: Run) -> bool:
-    queue = (await run._stored()).record.task_queue
-    return not await is_served(run._backend, queue) and not has_ended(await as_stored(run))
+    stored = await run._stored()
+    if await is_served(run._backend, stored.record.task_queue):
+        return False
+    try:
+        return not has_ended(await as_stored(run))
+    except DamagedError:
+        if await off_loop(stored.has_commands):  # A restore, which is the way past the damage.
+            return True
+        raise
 
 
 async def attend(
@@ -144,7 +166,7 @@ async def attend(
         command = words.typed("resume", run.id)
         is_elsewhere = await is_served(run._backend, status.task_queue)
         if not is_elsewhere:
-            service.load((await run._stored()).record)
+            await service.load(await run._stored())
         with service.stoppable(f"To go on: {command}"):
             await introduce(run)
             if is_elsewhere:

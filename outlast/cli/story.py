@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from outlast.cli.screen import Screen, Span, fit
-from outlast.cli.words import REASONS, count
+from outlast.cli.words import REASONS, count, restored
 from outlast.core.cursor import call_label
 from outlast.core.events import Event
 from outlast.core.progress import duration
@@ -90,8 +90,12 @@ class Story:
                 decision = _DECISIONS.get(event.decision or "", event.decision)
                 what = f"{event.tool} ({event.call}) " if event.tool else ""
                 self._line("  ", (one_line(f"{what}{decision} by {event.by or 'the end of the turn'}", 200), "dim"))
-            case "input.requested" if event.kind == "pause":
+            case "input.requested" if event.kind == "pause" and event.reason != "restored":
                 self._warn(f"Paused by {event.by}{': ' + event.detail if event.detail else '.'}")
+            case "run.restored" if event.restored:
+                self._warn(f"The run was {restored(event.restored)} by {event.by}.")
+            case "turn.started" if event.skipped:
+                self._warn(f"Skipped, since the agent no longer has them: {', '.join(event.skipped)}.")
             case "command.failed":
                 self._warn(f"The command `{event.command_type}` was not applied: {event.reason}.")
             case "outcome.late":

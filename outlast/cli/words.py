@@ -18,6 +18,7 @@ from outlast.client.health import health_of as health_of
 from outlast.client.health import name_of as name_of
 from outlast.client.health import under_way as under_way
 from outlast.client.health import worst as worst
+from outlast.core.events import Restored
 from outlast.core.progress import duration
 from outlast.core.summary import Pending
 from outlast.core.text import one_line
@@ -34,6 +35,8 @@ REASONS = {
     "stalled": "it made no progress",
     "interrupted": "the turn was interrupted",
     "cancelled": "the run was cancelled",
+    "restored": "the run was restored",
+    "damaged": "its record is damaged",
     "rate_limit": "rate limited",
     "overflow": "the input is too long",
     "cut_off": "it was cut off at the output limit",
@@ -60,6 +63,11 @@ def typed(verb: str, *ids: str, options: str = "") -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def restored(done: Restored) -> str:
+    how = f"forked from {done.origin} at" if done.origin else "restored to"
+    return f"{how} checkpoint {done.restored_from}{' with its files' * bool(done.files)}"
 
 
 def ms_since(timestamp: str) -> float:

@@ -1,6 +1,12 @@
 import pytest
 
 from tests.cli.shell import Shell
+from tests.real import coder
+
+
+@pytest.fixture(scope="session")
+def sdist(tmp_path_factory):
+    return coder.fetch(tmp_path_factory.mktemp("sdist"))
 
 
 @pytest.fixture

@@ -6,11 +6,6 @@ from tests.real import coder
 from tests.support.mock_model import PROTOCOLS, MockModel, Step, call
 
 
-@pytest.fixture(scope="module")
-def sdist(tmp_path_factory):
-    return coder.fetch(tmp_path_factory.mktemp("sdist"))
-
-
 def programmer(request):
     """Each move is made from what the tool before it returned."""
     last = request.results[-1].text if request.results else ""

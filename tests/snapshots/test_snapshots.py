@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from outlast import snapshots
-from outlast.core.state import RunRecord
+from outlast.core.state import Origin, RunRecord
 from outlast.errors import DamagedError
 from outlast.snapshots import SnapshotError, tree, workspace, writing
 from outlast.snapshots.packs import Reader, Recent, Writer
@@ -321,3 +321,36 @@ def test_the_snapshot_after_a_damaged_one_stands_alone(bench, forget):
     bench.store.delete([f"u/t/{bench.take()}"])
     forget()
     assert snapshots.verify(bench.store, bench.record, [bench.take()]) == {}
+
+
+def test_a_fork_builds_on_its_ancestors_packs_and_collects_only_its_own(bench, forget):
+    bench.write({"a": random.Random(0).randbytes(100_000), "b": "1"})
+    first, held, inherited = bench.take(), contents(bench.root), bench.store.keys("u/t/")
+    bench.root, bench.newest, bench.version = bench.root.parent / "fork", "", 0
+    fields = {"uid": "f", "workspace": str(bench.root), "origin": Origin(run="r", uids=("between", "u"), version=1)}
+    bench.record = bench.record.model_copy(update=fields)
+    bench.put_back(first)
+    assert contents(bench.root) == held
+    bench.write({"b": "2"})
+    bench.take()
+    assert bench.taken.stored_bytes < 1000
+    assert snapshots.collect(bench.store, bench.record, [bench.newest], bench.version) > 0
+    assert snapshots.needed_keys(bench.store, bench.record, [bench.newest]) == [f"f/t/{bench.newest}", *inherited]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_whichever_copy_a_run_moves_to_catches_up_exactly(bench, seed, forget):
+    dice, folder = random.Random(seed), bench.root.parent
+    bench.write({"a/b": "1", "b": "1"})
+    shutil.copytree(bench.root, folder / "checkout")
+    bench.take()
+    for _ in range(40):
+        held, last = contents(bench.root), bench.root
+        bench.root = folder / dice.choice(["work", "checkout", "new"])
+        bench.record = bench.record.model_copy(update={"workspace": str(bench.root)})
+        forget()
+        assert snapshots.is_behind(bench.store, bench.record, bench.newest) == (bench.root != last)
+        assert snapshots.catch_up(bench.store, bench.record, bench.newest) == []
+        assert contents(bench.root) == held
+        bench.take(only=scramble(bench.root, dice))
+        snapshots.collect(bench.store, bench.record, [bench.newest], bench.version)

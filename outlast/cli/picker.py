@@ -1,0 +1,145 @@
+"""`--to interactive`: choosing a checkpoint with the arrow keys."""
+
+import asyncio
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from outlast.cli import words
+from outlast.cli.asking import keyboard
+from outlast.cli.screen import Line, err, fit
+from outlast.cli.showing import clock
+from outlast.client import Run
+from outlast.errors import OutlastError, UsageError
+from outlast.past.listing import CheckpointInfo
+
+if sys.platform != "win32":
+    import termios
+    import tty
+
+_KEY = re.compile(r"\x1b\[[0-9;]*[@-~]|\x1bO.|.", re.DOTALL)
+_OTHER_LINES = 4
+_SETTLE_S = 0.1
+
+
+async def chosen(run: Run, spec: str) -> str:
+    """`spec` itself, unless it asks for the picker."""
+    if spec.strip().lower() != "interactive":
+        return spec
+    found = await run.checkpoints()
+    with keyboard() as keys:
+        if keys is None or not keys.is_ours or not err.can_redraw:
+            listing = words.typed("checkpoints", run.id)
+            raise UsageError(f"`interactive` needs a terminal. Give a version from `{listing}` instead.")
+        if not found:
+            return "latest"
+        with _whole_screen(keys.descriptor):
+            version = await _Picker(run, found, keys.descriptor).pick()
+    if version is None:
+        raise OutlastError("No checkpoint was chosen, and nothing has changed.")
+    return str(version)
+
+
+@contextmanager
+def _whole_screen(descriptor: int) -> Iterator[None]:
+    was = termios.tcgetattr(descriptor)
+    tty.setcbreak(descriptor)
+    err.drawn("\x1b[?1049h\x1b[?25l")
+    try:
+        yield
+    finally:
+        err.drawn("\x1b[?25h\x1b[?1049l")
+        with suppress(termios.error):
+            termios.tcsetattr(descriptor, termios.TCSAFLUSH, was)
+
+
+class _Picker:
+    def __init__(self, run: Run, found: list[CheckpointInfo], descriptor: int) -> None:
+        self._run, self._descriptor = run, descriptor
+        self._all = self._shown = found
+        self._at, self._top = len(found) - 1, 0
+        self._filter = self._since = ""
+
+    async def pick(self) -> int | None:
+        loop, keys = asyncio.get_running_loop(), asyncio.Queue[str]()
+
+        def read() -> None:
+            typed = ""
+            with suppress(OSError):
+                typed = os.read(self._descriptor, 4096).decode(errors="ignore")
+            for key in _KEY.findall(typed or "\x04"):
+                keys.put_nowait(key)
+
+        loop.add_reader(self._descriptor, read)
+        loop.add_signal_handler(signal.SIGWINCH, self._draw)
+        loop.add_signal_handler(signal.SIGTERM, keys.put_nowait, "\x04")
+        try:
+            while True:
+                self._since = ""
+                if keys.empty():
+                    self._draw()
+                describing = asyncio.create_task(self._describe())
+                try:
+                    key = await keys.get()
+                finally:
+                    describing.cancel()
+                if key in "\r\n" and self._shown:
+                    return self._shown[self._at].version
+                if key == "\x04" or (key == "\x1b" and not self._filter):
+                    return None
+                self._press(key)
+        finally:
+            loop.remove_reader(self._descriptor)
+            loop.remove_signal_handler(signal.SIGWINCH)
+            loop.remove_signal_handler(signal.SIGTERM)
+
+    @property
+    def _rows(self) -> int:
+        with suppress(OSError):
+            return max((os.get_terminal_size(self._descriptor).lines or 24) - _OTHER_LINES, 1)
+        return 20
+
+    def _press(self, key: str) -> None:
+        page, far = self._rows, len(self._all)
+        moves = {"A": -1, "B": 1, "5~": -page, "6~": page, "H": -far, "1~": -far, "F": far, "4~": far}
+        if len(key) > 1:
+            self._at = min(max(self._at + moves.get(key[2:], 0), 0), len(self._shown) - 1)
+            return
+        if key in "\x7f\b\x1b":
+            self._filter = "" if key == "\x1b" else self._filter[:-1]
+        elif key.isprintable():
+            self._filter += key
+        wanted = self._filter.lower().split()
+        self._shown = [each for each in self._all if all(w in f"{each.version} {each.did}".lower() for w in wanted)]
+        exact = (at for at, each in enumerate(self._shown) if [str(each.version)] == wanted)
+        self._at = next(exact, len(self._shown) - 1)
+
+    async def _describe(self) -> None:
+        await asyncio.sleep(_SETTLE_S)
+        if not self._shown:
+            return
+        try:
+            change = await self._run.diff(self._shown[self._at].version)
+            names = f": {', '.join(list(change.files)[:20])}" if change.files else ""
+            self._since = f"Since then: {words.count(len(change.writes), 'write')}"
+            self._since += f", {words.count(len(change.files), 'file')} changed{names}" * bool(names)
+        except OutlastError as error:
+            self._since = str(error)
+        self._draw()
+
+    def _draw(self) -> None:
+        rows, width = self._rows, err.width - 1
+        self._top = max(min(self._top, self._at, len(self._shown) - rows), self._at - rows + 1, 0)
+        digits = len(str(self._all[-1].version))
+        lines: list[Line] = [[(fit(f"Choose a checkpoint of {self._run.id}", width), "bold")]]
+        for at, each in enumerate(self._shown[self._top : self._top + rows], self._top):
+            text = f"{'>' if at == self._at else ' '} {each.version:>{digits}}  {clock(each)}  {each.did}"
+            lines.append([(fit(text.ljust(width), width), "reverse") if at == self._at else fit(text, width)])
+        lines += [[("  Nothing matches.", "dim")]] * (not self._shown)
+        keys = "↑ ↓ move · type to search · Enter choose · Esc leave"
+        lines += [[], [(fit(" ".join(self._since.split()), width), "yellow")]]
+        lines.append([(fit(f"Search: {self._filter}", width), "cyan") if self._filter else (fit(keys, width), "dim")])
+        err.frame(lines)

@@ -1,0 +1,41 @@
+"""Which agent file serves a local run: the one that it began with, until `--agent` chooses another."""
+
+from outlast.cli import inputs
+from outlast.core.base import Value
+from outlast.store.envelope import seal, unseal
+from outlast.store.layout import newest_first, number_in
+from outlast.store.runs import StoredRun
+
+
+class Source(Value):
+    file: str
+    model: str | None = None
+    is_replacement: bool = False
+    """Its agent then takes the run's name for it, whatever the file calls it."""
+
+
+def absolute(reference: str) -> str:
+    from outlast.agent_file import split_reference
+
+    file, name = split_reference(reference)
+    return inputs.absolute(file) + (f":{name}" if name else "")
+
+
+def source_of(stored: StoredRun) -> Source:
+    """A sub-agent's run is served with the agent of the run at the top. This blocks."""
+    while (parent := stored.record.parent) and (found := StoredRun.find(stored.store, parent.run)):
+        stored = found
+    for key in stored.store.keys(_prefix(stored), 1):
+        return Source.model_validate_json(unseal(key, stored.store.get([key])[0]))
+    return Source(file=stored.record.agent_file or "", model=stored.record.model)
+
+
+def replace(stored: StoredRun, source: Source) -> None:
+    """This blocks."""
+    number = max(map(number_in, stored.store.keys(_prefix(stored), 1)), default=0) + 1
+    while not stored.store.create(_prefix(stored) + newest_first(number), seal(source.dump())):
+        number += 1
+
+
+def _prefix(stored: StoredRun) -> str:
+    return f"{stored.record.uid}/agent/"

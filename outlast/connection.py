@@ -74,8 +74,8 @@ def _runtime() -> runtime.Runtime:
 
 
 async def connect_plainly(address: str) -> Temporal:
-    """With none of the environment's settings, which are meant for another server."""
-    return await Temporal.connect(address, runtime=_runtime())
+    """With none of Temporal's client configuration, which is meant for another server."""
+    return await Temporal.connect(address, data_converter=data_converter(), runtime=_runtime())
 
 
 def _adopt(theirs: Temporal) -> Connection:

@@ -62,7 +62,7 @@ def local(*agents: Agent, deps: Any = None) -> AbstractAsyncContextManager[Clien
 
 @asynccontextmanager
 async def _serving(agents: tuple[Agent, ...], deps: Any, program: str) -> AsyncIterator[Client]:
-    worker = Worker(*agents, deps=deps)
+    worker = Worker(*agents, deps=deps, health=False)
     queues = {agent.name: f"{LOCAL_QUEUE_PREFIX}{agent.name}-{program}" for agent in agents}
     worker._first = [(queues[agent.name], agent) for agent in agents]
     with ExitStack() as claims:

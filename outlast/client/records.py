@@ -55,7 +55,7 @@ def new_record(
         agent=agent,
         task_queue=task_queue,
         created_at_ms=now_ms(),
-        workspace=None if workspace is None else str(Path(workspace).expanduser().absolute()),
+        workspace=None if workspace is None else str(Path(os.path.expanduser(workspace)).absolute()),
         context=json.loads(text),
         labels={clean(str(name)): clean(str(value)) for name, value in (labels or {}).items()},
     )

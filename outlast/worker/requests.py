@@ -94,7 +94,10 @@ def _begin(host: Host, info: activity.Info, argument: dict[str, Any], traceparen
         raise UsageError("The workflow's id is the run's, and cannot begin or end with a space.")
     by = given.get("by", "a Temporal workflow")
     command = make_command("send", given.get("command_id", argument["command"]), by, text=given["message"])
-    wanted = new_record(name, run, info.task_queue, given.get("workspace"), given.get("context"), given.get("labels"))
+    workspace = given.get("workspace")
+    if workspace is not None and host.workspace_root:
+        workspace = host.workspace_root / workspace  # The sender has no current folder for it to be relative to.
+    wanted = new_record(name, run, info.task_queue, workspace, given.get("context"), given.get("labels"))
     priority, key, weight = argument["priority"]
     wanted = with_priority(wanted, priority, key, weight, check=False)
     host.workspace(wanted)

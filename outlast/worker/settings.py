@@ -29,7 +29,7 @@ def read_settings(
         _whole(*_given(slots, "slots", "OUTLAST_WORKER_SLOTS"), STEPS_AT_ONCE, 1, MAX_SLOTS),
         _whole(*_given(cache_mb, "cache_mb", "OUTLAST_WORKER_CACHE_MB"), CACHED_BYTES // MIB, 0, _MAX_CACHE_MB) * MIB,
         _folder(*_given(workspace_root, "workspace_root", "OUTLAST_WORKSPACE_ROOT")),
-        _address(*_given(health, "health", "OUTLAST_HEALTH")),
+        None if health is False else _address(*_given(health, "health", "OUTLAST_HEALTH")),
     )
 
 

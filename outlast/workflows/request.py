@@ -22,8 +22,10 @@ def is_request(start: Any) -> bool:
 
 class Request:
     def __init__(self, start: Any, start_activity: Start, cancel: Callable[[], None]) -> None:
-        self.message: dict[str, Any] | None = None if is_request(start) else start.get("asked")
-        """Which message's answer is wanted, if any. It is carried across continue-as-new."""
+        kept = {} if is_request(start) else start
+        self._message: dict[str, Any] | None = kept.get("asked")
+        """Which message's answer is wanted, if any."""
+        self._was_cancelled: bool = kept.get("cancelled", False)
         self._start_activity, self._cancel = start_activity, cancel
         self._answer: dict[str, Any] | None = None
 
@@ -33,23 +35,30 @@ class Request:
         # A reset keeps this id, so it does not send the message again.
         argument = {"request": request, "command": info.original_execution_run_id}
         argument["priority"] = [order.priority_key, order.fairness_key, order.fairness_weight]
-        self.message = await self._call("begin", argument, "store the message")
-        uid: str = self.message["uid"]
+        self._message = await self._call("begin", argument, "store the message")
+        uid: str = self._message["uid"]
         workflow.upsert_memo({UID_MEMO: uid})
-        return uid, self.message["command"]
+        return uid, self._message["command"]
+
+    def kept(self) -> dict[str, Any]:
+        """What goes across a continue-as-new, which forgets that the workflow was asked to cancel."""
+        return {"asked": self._message, "cancelled": self._is_cancelled()} if self._message else {}
+
+    def _is_cancelled(self) -> bool:
+        return self._was_cancelled or workflow.cancellation_reason() is not None
 
     @property
     def needs_answer(self) -> bool:
-        return self.message is not None and self._answer is None
+        return self._message is not None and self._answer is None
 
     async def read_answer(self) -> None:
-        self._answer = await self._call("answer", self.message, "read the answer")
+        self._answer = await self._call("answer", self._message, "read the answer")
 
     def conclude(self, result: dict[str, Any]) -> dict[str, Any]:
         """To whoever started the workflow, a turn that gave no answer is a failure."""
         if self._answer is None:
             return result
-        if self._answer["status"] == "cancelled" and workflow.cancellation_reason() is not None:
+        if self._answer["status"] == "cancelled" and self._is_cancelled():
             raise asyncio.CancelledError
         if error := self._answer.get("error"):
             raise ApplicationError(error, type="TurnError", non_retryable=True)

@@ -71,8 +71,7 @@ class RunWorkflow:
                         continue  # A signal may have come meanwhile.
                     return self._request.conclude({"state": self._cursor.state, "version": self._cursor.version})
                 if self._history_is_long():
-                    asked = {"asked": self._request.message} if self._request.message else {}
-                    workflow.continue_as_new({"uid": self._uid, "version": self._cursor.version} | asked)
+                    workflow.continue_as_new({"uid": self._uid, "version": self._cursor.version} | self._request.kept())
                 self._woken |= self._cursor.state == "running"
             if self._woken:
                 self._commit()

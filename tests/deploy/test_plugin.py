@@ -5,14 +5,18 @@ import base64
 import dataclasses
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from temporalio import activity
 from temporalio.api.common.v1 import Payload
 from temporalio.client import Client as Temporal
 from temporalio.client import WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.common import Priority
+from temporalio.contrib.opentelemetry import TracingInterceptor
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.converter import PayloadCodec
 from temporalio.exceptions import CancelledError, ChildWorkflowError
@@ -22,6 +26,8 @@ from temporalio.worker import Worker as TemporalWorker
 from outlast import Agent, Client, OutlastPlugin, UsageError, run_agent, tool
 from outlast.models import ScriptedModel, call
 from outlast.models.scripted import echo
+from outlast.store.base import open_store
+from outlast.store.runs import StoredRun
 from outlast.worker import requests
 from outlast.workflows import run as run_workflow
 from tests.deploy.app import Ask, Judge, Verdict
@@ -198,6 +204,23 @@ async def test_a_tool_that_blocks_the_users_event_loop_stops_no_heartbeat(world,
         assert await (await client.send(world.name, "Go.", run=world.name)).result() == "done"
     assert len(beats) >= 3
     assert world.ends(world.name) == ["model completed", "hog completed", "model completed"]
+
+
+async def test_temporals_tracing_interceptor_follows_the_call_into_the_agents_activities(world, temporal):
+    provider, spans = TracerProvider(shutdown_on_exit=False), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(spans))
+    theirs = await Temporal.connect(temporal.address, interceptors=[TracingInterceptor(provider.get_tracer("app"))])
+    async with their_worker(world, theirs, OutlastPlugin(agent_of(world, echo))):
+        assert await (await ask(world, theirs, "traced")).result() == ["traced"]
+    traces = {span.name: span.context.trace_id for span in spans.get_finished_spans()}
+    assert traces["RunActivity:outlast.model_call"] == traces["StartWorkflow:Ask"]
+    assert f"{traces['StartWorkflow:Ask']:032x}" in str(read_checkpoints(f"{world.name}-run"))
+
+
+def read_checkpoints(run):
+    with closing(open_store()) as store:
+        checkpoints = StoredRun.open(store, run).checkpoints
+        return [each.delta_json for each in checkpoints.between(0, checkpoints.newest_version())]
 
 
 async def test_workers_of_one_client_share_the_agents_until_the_last_has_stopped(world, temporal, client):

@@ -88,6 +88,18 @@ async def test_a_request_cannot_change_the_context_of_a_run_that_exists(world, o
     assert "exists with another context" in raised.value.cause.message
 
 
+async def test_a_requests_workspace_is_in_the_root_or_refused(world, own, serve, monkeypatch):
+    monkeypatch.setenv("OUTLAST_WORKSPACE_ROOT", str(world.workspace))
+    (world.workspace / "acme").mkdir()
+    await serve([call("append", line="a"), "done"], tools=[append])
+    for workspace in ("..", str(world.folder), "acme/../.."):
+        with pytest.raises(WorkflowFailureError) as raised:
+            await (await start(world, own, {"message": "Go.", "workspace": workspace})).result()
+        assert "leads outside" in raised.value.cause.message
+    await (await start(world, own, {"message": "Go.", "workspace": "acme"})).result()
+    assert world.lines("acme/ledger") == ["a"]
+
+
 async def test_a_reset_or_a_repeated_command_id_sends_the_message_once(world, own, serve):
     await serve([call("append", line="a"), "first", "second"], tools=[append])
     handle = await start(world, own, {"message": "Go.", "workspace": str(world.workspace)})

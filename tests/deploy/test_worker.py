@@ -1,6 +1,8 @@
 """What an operator sets on a worker: slots, its cache, a workspace root and health endpoints. And runs' priorities."""
 
 import asyncio
+import subprocess
+import sys
 import threading
 from collections import Counter
 
@@ -9,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from outlast import Agent, OutlastError, TurnError, UsageError, Worker
+from outlast import Agent, OutlastError, TurnError, UsageError, Worker, local
 from outlast.activities.slots import Slots
 from outlast.client.priority import with_priority
 from outlast.core.state import RunRecord
@@ -99,7 +101,7 @@ async def test_a_full_worker_takes_commands_and_frees_its_slot_to_the_most_urgen
     assert asked == ["hog", "high", "usual", "low"]
 
 
-async def test_priority_reaches_every_execution_and_sub_agent_of_a_run(world, client, own, serve, send, monkeypatch):
+async def test_priority_reaches_every_execution_sub_agent_and_fork(world, client, own, serve, send, monkeypatch):
     monkeypatch.setattr(run_workflow, "_HISTORY_EVENTS", 20)
     clerk = Agent(name="clerk", description="Looks.", model=ScriptedModel(["found", "again"]))
     await serve([call("look", line="x"), call("clerk", task="Find."), "one", "two"], tools=[look, clerk])
@@ -114,11 +116,26 @@ async def test_priority_reaches_every_execution_and_sub_agent_of_a_run(world, cl
         await own.get_workflow_handle(run).result()
         await client.run(run).resume()
         seen += await histories(own, run)
+    await turn.run.fork("latest", id=f"{world.name}-fork")
+    seen += await histories(own, f"{world.name}-fork")
     for history in seen:
         priority = history.events[0].workflow_execution_started_event_attributes.priority
         assert (priority.priority_key, priority.fairness_key, priority.fairness_weight) == (1, "acme", 2)
     with pytest.raises(UsageError, match="exists with another priority"):
         await send(run=turn.run.id, priority=2)
+
+
+async def test_start_sets_a_priority_and_run_leaves_the_health_port_alone(world, own, monkeypatch):
+    async def outlast(*argv):
+        process = world.spawn(sys.executable, "-m", "outlast", *argv, stdout=subprocess.DEVNULL)
+        return await asyncio.to_thread(process.wait)
+
+    assert await outlast("start", world.name, "Go.", "--id", world.name, "--priority=2", "--fairness-key=acme") == 0
+    priority = (await own.get_workflow_handle(world.name).describe()).raw_info.priority
+    assert (priority.priority_key, priority.fairness_key) == (2, "acme")
+    monkeypatch.setenv("OUTLAST_HEALTH", str(free_port()))  # As in a worker's container.
+    async with worker_of(world, []), local(Agent(name="other", model="scripted:echo")):
+        assert await outlast("run", world.agent_file(["Hi."]), "Go.") == 0
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ class Service:
 
         self.grace = grace
         self.signal = 0
-        self._worker = Worker(grace=grace)
+        self._worker = Worker(grace=grace, health=False)
         self._agents: dict[tuple[str, str | None], Agent] = {}
         self._leave = asyncio.Event()
 

@@ -11,7 +11,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from outlast.activities.children import see_to_children
-from outlast.activities.commit import apply_commands
+from outlast.activities.commit import apply_commands, mend_for_restore
 from outlast.activities.confinement import OutsideRootError, refuse
 from outlast.activities.files import ready_workspace
 from outlast.activities.gate import pass_gate
@@ -22,6 +22,7 @@ from outlast.activities.model_call import call_model
 from outlast.activities.pulse import Pulse
 from outlast.activities.recovery import check_call, close_lost
 from outlast.activities.tool_call import call_tool
+from outlast.activities.upkeep import prune_if_due
 from outlast.core.cursor import ActivityKind, Commit, Cursor, cursor_of
 from outlast.core.state import Step, StepKind
 from outlast.core.steps import Lost
@@ -79,8 +80,17 @@ async def _open(host: Host, run_id: str, uid: str, version: int, pulse: Pulse) -
 
 
 async def _commit(host: Host, run_id: str, commit: Commit, pulse: Pulse) -> Cursor:
-    run = await _open(host, run_id, commit.uid, commit.version, pulse)
-    await apply_commands(host, run, commit.signals, pulse)
+    async def apply() -> OpenRun:
+        run = await _open(host, run_id, commit.uid, commit.version, pulse)
+        await apply_commands(host, run, commit.signals, pulse)
+        return run
+
+    try:
+        run = await apply()
+    except DamagedError as error:
+        await mend_for_restore(host, run_id, commit, error)
+        run = await apply()
+    await prune_if_due(run)
     children = await see_to_children(host, run, pulse.waiting_on, revive=commit.revive)
     agent, parent = run.record.agent if host.indexed else "", run.record.parent.run if run.record.parent else ""
     await _hand_over_notices(host, run)
@@ -132,6 +142,7 @@ async def _carry_out(job: Job, run_id: str, uid: str, version: int) -> Cursor:
         job.pulse.operation, job.pulse.phase = "recovery", "closing"
         await close_lost(job.host, run, {step.attempt.step: "worker_lost"})
     await _hand_over_notices(job.host, run)
+    await prune_if_due(run)
     return _cursor(job.host, run, job.tickets_before)
 
 

@@ -15,6 +15,7 @@ from outlast.core.steering import objection
 from outlast.errors import TurnError, UsageError
 from outlast.names import WAKE_SIGNAL
 from outlast.store.base import off_loop
+from outlast.store.envelope import BrokenError
 from outlast.store.glance import glance
 
 
@@ -29,7 +30,11 @@ class Run(Past):
 
     async def status(self) -> Status:
         stored = await self._stored()
-        seen = await off_loop(lambda: glance(stored, whole=True))
+        try:
+            seen = await off_loop(lambda: glance(stored, whole=True))
+        except BrokenError as error:
+            record = stored.record
+            return Status(run=self.id, agent=record.agent, state="error", error=str(error), labels=record.labels)
         return await with_present(
             self._backend, stored.record, stored_status(stored.record, seen), Pollers(self._backend)
         )

@@ -45,6 +45,8 @@ _FLAGS = (
     *("--dynamic-config-value", "history.transferProcessorMaxPollRPS=10000"),
     # A frozen worker's open polls then lapse before its steps time out, and cannot swallow their retries.
     *("--dynamic-config-value", 'matching.longPollExpirationInterval="8s"'),
+    # Otherwise a deleted run's history stays readable for up to a minute.
+    *("--dynamic-config-value", "history.transferProcessorEnsureCloseBeforeDelete=false"),
     *("--dynamic-config-value", "frontend.enableServerVersionCheck=false"),
     *(word for name in SEARCH_ATTRIBUTES for word in ("--search-attribute", f"{name}=Keyword")),
 )

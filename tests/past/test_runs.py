@@ -84,14 +84,14 @@ async def test_a_run_whose_newest_checkpoint_is_damaged_parks_and_a_restore_repe
     stored.store.delete([key])
     if damage == "flipped":
         stored.store.create(key, value[:-1] + bytes([value[-1] ^ 1]))
-    else:  # The reply too, which Temporal has seen.
-        stored.store.delete([stored.checkpoints.layout.incremental(receipt - 1)])
+    else:  # As from an old backup: the model call is gone too, which Temporal has seen.
+        stored.store.delete([stored.checkpoints.layout.incremental(receipt - back) for back in (1, 2)])
     world.worker()
     assert "--to latest" in (await until_state(run, "error")).error
 
     restored = await run.restore("latest")
     assert restored.damaged
-    assert restored.restored_from == receipt - (1 if damage == "flipped" else 2)
+    assert restored.restored_from == receipt - (1 if damage == "flipped" else 3)
     state = stored.checkpoints.load().state
     assert "record of what you did after this point is damaged" in state.head.notes[0]
     if damage == "flipped":
@@ -136,7 +136,8 @@ async def test_delete_stops_a_live_run_and_erases_it_everywhere(world, client, s
     for handle in (run, stale):
         with pytest.raises(UnknownRunError):
             await handle.status()
-    assert [key[-4:] for key in store.keys("")] == ["/x/-"]
+    uid = (await stale._stored()).record.uid
+    assert [key for key in store.keys("") if uid in key or run.id in key] == [f"{uid}/x/-"]
     assert await (await send("anew", run=run.id)).result() == "anew"
 
 

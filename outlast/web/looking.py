@@ -10,6 +10,7 @@ from fastapi import APIRouter, Query, Request
 from outlast.client import Status
 from outlast.connection import cluster_config
 from outlast.core.events import Event
+from outlast.core.settings import AnyCase
 from outlast.core.summary import RunState
 from outlast.core.text import one_line
 from outlast.errors import OutlastError, UnknownRunError, UsageError
@@ -47,7 +48,7 @@ async def agents(site: TheSite) -> Json:
 async def runs(
     site: TheSite,
     all: Annotated[bool, Query(description="Ended runs too.")] = False,
-    state: Annotated[list[RunState], Query()] = [],  # noqa: B006
+    state: Annotated[list[Annotated[RunState, AnyCase]], Query()] = [],  # noqa: B006
     agent: Annotated[str | None, Query(max_length=64)] = None,
     label: Annotated[list[str], Query(description="`KEY=VALUE`; repeatable.")] = [],  # noqa: B006
     parent: Annotated[str | None, Query(pattern=ID, description="Only this run's children.")] = None,

@@ -11,6 +11,8 @@ from outlast.core.events import Restored
 from outlast.errors import OutlastError
 from outlast.past.listing import CheckpointInfo
 from outlast.past.showing import Difference, Shown
+from outlast.store.base import off_loop
+from outlast.store.runs import StoredRun
 from outlast.store.served import is_private
 from outlast.web.gate import COMMAND_HEADER, GuardedRoute
 from outlast.web.problems import Json, RefusalError
@@ -60,7 +62,8 @@ async def diff(run: TheRun, since: _Spec, at: _Spec = "latest") -> Json:
 @router.post("/runs/{run}/restore", **_MADE)
 async def restore(site: TheSite, run: TheRun, body: Restore, command_id: CommandId, wait: _Wait = 60) -> Json:
     """End what is open and go back to a checkpoint. The run is then paused."""
-    await _need_worker(run, "restore")
+    if not await off_loop((await run._stored()).sent, command_id):
+        await _need_worker(run, "restore")
     return await _outcome(site, await run._begin_restore(**body.model_dump(), command_id=command_id), wait)
 
 
@@ -68,25 +71,29 @@ async def restore(site: TheSite, run: TheRun, body: Restore, command_id: Command
 async def fork(site: TheSite, run: TheRun, body: Fork, command_id: CommandId, wait: _Wait = 60) -> Json:
     """Restore into a new run, which is then paused. This run is left as it is."""
     stored, workspace = await run._stored(), await site.workspace(body.workspace)
-    if body.agent is None:
-        await _need_worker(run, "fork")
+    fork_id = new_id(body.id, f"{run.id[:170]}-fork", command_id)
+    if exists := await off_loop(StoredRun.find, stored.store, fork_id):
+        queue = exists.record.task_queue
+    else:
+        queue = await site.queue_for(body.agent) if body.agent else await _need_worker(run, "fork")
     begun = await begin_fork(
         run._backend,
         stored,
-        run=new_id(body.id, f"{run.id[:170]}-fork", command_id),
+        run=fork_id,
         workspace=workspace,
-        task_queue=body.agent and await site.queue_for(body.agent),
+        task_queue=queue,
         **body.model_dump(exclude={"id", "workspace"}),
     )
     return await _outcome(site, begun, wait)
 
 
-async def _need_worker(run: Run, verb: str) -> None:
-    """One that is left for a worker to find would undo, some day, whatever had been done by then."""
+async def _need_worker(run: Run, verb: str) -> str:
+    """The run's task queue. A restore that waited for a worker would strike some day, when nobody expects it."""
     queue = (await run._stored()).record.task_queue
     if not await Pollers(run._backend).serve(queue):
         fix = f"`outlast {verb}` serves a local run itself." if is_private(queue) else "Start one, and ask again."
         raise RefusalError("not_served", f"Cannot {verb} {run.id}: no worker polls the task queue {queue}. {fix}")
+    return queue
 
 
 async def _outcome(site: Site, begun: Restoring, wait_s: float) -> Json:

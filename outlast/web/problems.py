@@ -83,9 +83,14 @@ def _explained(error: Exception) -> tuple[Code, str]:
     return "internal", f"The request failed inside Outlast ({type(error).__name__}). The server's log has more."
 
 
+def _is_type(part: str | int) -> bool:
+    """Pydantic names the member of a union that it tried as if it were a field."""
+    return str(part).startswith("constrained-")
+
+
 def _first_mistake(error: RequestValidationError) -> str:
     first = error.errors()[0]
-    place, *path = (one_line(str(part), 60) for part in first["loc"])
+    place, *path = (one_line(str(part), 60) for part in first["loc"] if not _is_type(part))
     name = f"`{'.'.join(path)}` in the {place}" if path else f"The {place}"
     if first["type"] == "missing":
         return f"{name} is missing."

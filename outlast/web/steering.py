@@ -68,7 +68,7 @@ async def start(site: TheSite, body: Start, command_id: CommandId) -> Json:
         attachments=[each.part() for each in body.attachments],
         command_id=command_id,
         workspace=await site.workspace(body.workspace),
-        task_queue=None if exists else await site.queue_for(body.agent),
+        task_queue=exists.record.task_queue if exists else await site.queue_for(body.agent),
         **body.model_dump(exclude={"agent", "message", "run", "attachments", "workspace"}),
     )
     return await accepted(turn.run, command_id)

@@ -4,14 +4,16 @@ import asyncio
 import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
+from urllib.parse import quote
 
 from fastapi import APIRouter, Header, Query, Response
 from sse_starlette import EventSourceResponse
 
 from outlast.client import Run
 from outlast.core.events import Event
+from outlast.core.settings import AnyCase
 from outlast.core.summary import moves_by_itself
 from outlast.errors import OutlastError, UnknownRunError, UsageError
 from outlast.store.base import off_loop
@@ -24,7 +26,7 @@ from outlast.web.site import Site, TheRun, TheSite
 
 router = APIRouter(prefix="/v1", route_class=GuardedRoute, tags=["look"])
 Until = Literal["now", "blocked", "ended", "never"]
-_PLACE = r"^([0-9]{1,15})(?::([0-9]{1,15}):([!-~]{1,200}))?$"
+_PLACE = r"[0-9]{1,15}(,[\w.%~-]+=[0-9]{1,15})*"
 _AT_REST_S = 0.3
 _AFTER_PROBLEM_S = 2
 _SEND_TIMEOUT_S = 120
@@ -42,31 +44,32 @@ class Place:
     """A reply's text is not in the log until it ends, and other events may come between its pieces."""
 
     seq: int
-    chars: int = 0
-    step: str = ""
+    chars: dict[str, int] = field(default_factory=dict)
+    """How much has been sent of each reply that has not ended, by step."""
 
     @classmethod
     def parse(cls, text: str) -> "Place":
-        if not (found := re.fullmatch(_PLACE, text.strip())):
+        if not re.fullmatch(_PLACE, text := text.strip()):
             raise UsageError("Last-Event-ID is no id of this stream. Send the last `id` that it gave, unchanged.")
-        return cls(int(found[1]), int(found[2] or 0), found[3] or "")
+        seq, *replies = text.split(",")
+        return cls(int(seq), {step: int(chars) for step, _, chars in (each.partition("=") for each in replies)})
 
     def __str__(self) -> str:
-        return f"{self.seq}:{self.chars}:{self.step}" if self.step else str(self.seq)
+        return ",".join([str(self.seq), *(f"{step}={chars}" for step, chars in self.chars.items())])
 
     def take(self, event: Event) -> Event | None:
         """What is new in the event. The place moves past it."""
+        step = quote(event.step or "", safe="")
         if event.type != "text.delta":
             self.seq = event.seq
-            if event.type == "step.ended" and event.step == self.step:
-                self.step, self.chars = "", 0
+            if event.type == "step.ended":
+                self.chars.pop(step, None)
             return event
-        offset, text = event.offset or 0, event.text or ""
-        known = self.chars if event.step == self.step else 0
+        offset, text, known = event.offset or 0, event.text or "", self.chars.get(step, 0)
         if offset + len(text) <= known:
             return None
-        self.step, self.chars = event.step or "", offset + len(text)
-        return event.model_copy(update={"id": f"{self.step}+{known}", "offset": known, "text": text[known - offset :]})
+        self.chars[step] = offset + len(text)
+        return event.model_copy(update={"id": f"{event.step}+{known}", "offset": known, "text": text[known - offset :]})
 
 
 @router.get("/runs/{run}/stream", response_class=Response, responses=_ANSWERS)
@@ -74,9 +77,11 @@ async def stream(
     site: TheSite,
     run: TheRun,
     after: Annotated[int, Query(ge=0, le=MAX_NUMBER, description="Start after the event with this `seq`.")] = 0,
-    until: Annotated[Until, Query(description="`blocked` stops when the run needs a person or ends.")] = "ended",
+    until: Annotated[
+        Until, AnyCase, Query(description="`blocked` stops when the run needs a person or ends.")
+    ] = "ended",
     deltas: Annotated[bool, Query(description="Also send replies as they are written, as `text.delta`.")] = True,
-    last: Annotated[str, Header(alias="Last-Event-ID", max_length=300, description="Overrides `after`.")] = "",
+    last: Annotated[str, Header(alias="Last-Event-ID", max_length=4000, description="Overrides `after`.")] = "",
 ) -> Response:
     """The log as it grows. With `Last-Event-ID` it goes on with no gap and no repeat, in a reply's text too."""
     place = Place.parse(last) if last.strip() else Place(after)
@@ -91,8 +96,8 @@ async def stream(
     return EventSourceResponse(frames, sep="\n", send_timeout=_SEND_TIMEOUT_S)
 
 
-def _frame(field: str, data: Any) -> bytes:
-    return f"{field}\ndata: {json_text(data)}\n\n".encode()
+def _frame(first_line: str, data: Any) -> bytes:
+    return f"{first_line}\ndata: {json_text(data)}\n\n".encode()
 
 
 async def _frames(run: Run, place: Place, until: Until, deltas: bool) -> AsyncGenerator[bytes]:

@@ -77,6 +77,7 @@ class Notifier:
             workflow_runner=UnsandboxedWorkflowRunner(),
             max_cached_workflows=0,  # Nothing waits on a dead worker's own queue, and a replay is a few events.
             max_concurrent_activities=_POSTS_AT_ONCE,
+            max_heartbeat_throttle_interval=timedelta(seconds=1),
             workflow_task_poller_behavior=polls,
             activity_task_poller_behavior=polls,
         )

@@ -63,6 +63,9 @@ async def test_a_restore_or_a_fork_repeated_with_its_key_is_made_once(api, world
 async def test_with_no_worker_a_restore_is_refused_and_a_delete_ends_the_runs_streams(api, world, start):
     async with Worker(Agent(name=world.name, model=ScriptedModel(["Done."])), grace=0):
         await settled(api, run := await start())
+        key = {"Idempotency-Key": "k"}
+        made = (await api.post(f"{run}/restore", json={"to": 1}, headers=key)).json()
+    assert (await api.post(f"{run}/restore", json={"to": 1}, headers=key)).json() == made
     for command in ("restore", "fork"):
         assert refusal(await api.post(f"{run}/{command}", json={"to": 1})) == (409, "not_served")
 

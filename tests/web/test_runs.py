@@ -16,7 +16,9 @@ def echo(request):
 
 async def test_a_run_is_started_answered_and_continued(api, world, client, serve, start):
     await serve([call("append", line="a"), "Done.", "Again."], tools=[append], approvals={"append": "ask"})
-    run = await start(run=world.name, context={"tenant": "acme"}, labels={"team": "billing"}, by="ops")
+    run = await start(run=world.name, context={"tenant": "acme"}, labels={"team": "billing"}, by="ops", priority=1)
+    record = (await client.run(world.name)._stored()).record
+    assert (record.context, record.labels, record.priority) == ({"tenant": "acme"}, {"team": "billing"}, 1)
 
     status = await settled(api, run)
     assert (status["state"], status["health"]["word"]) == ("waiting_approval", "needs approval")
@@ -180,7 +182,10 @@ async def test_lists_come_in_pages_and_the_inbox_clips_nothing(api, world, serve
 
     runs = [each["run"][-1] for each in await every("/v1/runs", all=True, agent=world.name, limit=2)]
     assert runs == list("43210")
-    assert [each["run"][-1] for each in await every("/v1/runs", state="complete", label="odd=0", limit=1)] == ["2", "0"]
+    assert [each["run"][-1] for each in await every("/v1/runs", state=" Complete", label="odd=0", limit=1)] == [
+        "2",
+        "0",
+    ]
     assert [each["agent"] for each in await every("/v1/runs", parent=f"{world.name}-3", limit=9)] == ["helper"]
     inbox = await every("/v1/inbox", limit=1)
     assert [(each["run"][-1], each["pending"][0]["arguments"]) for each in inbox] == [

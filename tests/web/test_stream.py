@@ -4,10 +4,12 @@ import asyncio
 import json
 import random
 
+from outlast import Event
 from outlast.core.content import Reply, Text
 from outlast.models import call
 from outlast.models.base import Delta
 from outlast.web import create_app
+from outlast.web.stream import Place
 from tests.support.tools import look
 from tests.support.world import until
 from tests.web.serving import TOKEN, caller, listening, refusal, settled
@@ -61,7 +63,7 @@ async def test_a_stream_cut_100_times_delivers_each_event_and_each_character_onc
                     break
         first_end = data.index(b"\n\n", data.index(b"data: ")) + 2
         got += frames_in(data[: chance.randint(first_end, len(data))])
-        cuts, cuts_in_text = cuts + 1, cuts_in_text + (":" in got[-1].get("id", ""))
+        cuts, cuts_in_text = cuts + 1, cuts_in_text + ("=" in got[-1].get("id", ""))
 
     events = [each["data"] for each in got if "event" not in each]
     assert cuts >= 100 and cuts_in_text >= 50
@@ -77,6 +79,18 @@ async def test_a_stream_cut_100_times_delivers_each_event_and_each_character_onc
         elif each["type"] == "step.ended" and each["kind"] == "model_call":
             assert texts[each["step"]] == each["text"]
     assert list(texts.values()) == ["".join(PIECES)] * 10
+
+
+def test_replies_that_interleave_as_a_harnesss_may_are_each_sent_once():
+    def delta(step, text):
+        return Event(type="text.delta", step=step, offset=0, text=text)
+
+    last_id, sent = "7", []
+    for event in (delta("s1", "ab"), delta("s1/t,2", "xy"), delta("s1", "abcd"), delta("s1/t,2", "xy")):
+        place = Place.parse(last_id)
+        sent += [(news.step, news.offset, news.text)] if (news := place.take(event)) else []
+        last_id = str(place)
+    assert sent == [("s1", 0, "ab"), ("s1/t,2", 0, "xy"), ("s1", 2, "cd")]
 
 
 async def test_a_stream_ends_when_asked_to_and_then_tells_a_browser_to_stay_away(api, serve, start):

@@ -268,6 +268,8 @@ def _names(agent: Bindings) -> set[str]:
 def _scripted(agent: Bindings, scripts: Mapping[str, Script], requests: list[ModelRequest]) -> Bindings:
     """The spec stays as it is, so the real models' windows and prices still apply."""
     model = _Recording(agent.spec.name, scripts.get(agent.spec.name), requests)
+    if agent.harness:  # It would call its own model, so a plain agent of the same name takes its place.
+        return Agent(name=agent.spec.name, model=model, output=agent._output or agent.spec.output)._bindings
     return replace(
         agent,
         _own_models={spec.name: model for _, spec in all_models(agent.spec)},

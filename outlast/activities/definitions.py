@@ -205,4 +205,6 @@ async def _beat_until(host: Host, task: asyncio.Task[Cursor], pulse: Pulse) -> d
             break
         stale_after_s = min(max(_MIN_STALE_AFTER_S, 3 * interval_s(host)), 0.75 * timeout_s)
         activity.heartbeat(pulse.report(stale_after_s, host.private).plain())
+    if task.cancelled():  # Its worker is going. The retry finds out what became of the step.
+        raise _let_go()
     return task.result().plain()

@@ -57,7 +57,7 @@ async def test_a_script_stands_in_for_the_real_model_and_no_configured_cluster_o
 
 
 @pytest.mark.parametrize(("when", "made"), [("before", []), ("after", ["A"])])
-async def test_a_crash_at_a_write_leaves_it_uncertain_and_never_repeats_it(when, made):
+async def test_a_crash_at_a_write_leaves_it_uncertain_and_never_repeats_it(when, made, caplog):
     refunds = []
     async with rehearse(support(), [call("refund", order="A"), "Done."], deps=refunds) as rehearsal:
         rehearsal.crash(at="refund", when=when)
@@ -66,7 +66,7 @@ async def test_a_crash_at_a_write_leaves_it_uncertain_and_never_repeats_it(when,
         await rehearsal.run.resolve(pending.call, "done" if made else "retry")
         assert (await rehearsal.wait()).result == "Done."
         assert (await rehearsal.steps())[:2] == ["model completed", "refund uncertain"]
-    assert refunds == ["A"]
+    assert refunds == ["A"] and "Traceback" not in caplog.text
 
 
 async def test_a_run_with_reconcile_comes_through_a_crash_at_every_kind_of_point():
@@ -108,8 +108,9 @@ async def test_a_crash_takes_the_workers_other_steps_with_it():
     assert ended
 
 
-async def test_sub_agents_take_scripts_by_name_and_never_reach_a_real_model():
-    agent = support(tools=[Agent(name="clerk", description="Looks up.", model="anthropic:claude-sonnet-4-5")])
+@pytest.mark.parametrize("real", [{"model": "anthropic:claude-sonnet-4-5"}, {"harness": {"acp": ["no-such-harness"]}}])
+async def test_sub_agents_take_scripts_by_name_and_never_reach_a_real_model(real):
+    agent = support(tools=[Agent(name="clerk", description="Looks up.", **real)])
     lead = [call("clerk", task="Find it."), "Done."]
     for script, told in (({"support": lead, "clerk": ["Found."]}, "Found."), (lead, "clerk has no script")):
         async with rehearse(agent, script) as rehearsal:

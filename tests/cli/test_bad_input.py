@@ -88,7 +88,7 @@ def test_a_newer_stored_format_is_refused_by_name(sh):
     assert "no call c1 waits for approval" in sh.quick("approve", run, "c1").exits(2).err
     with closing(sqlite3.connect(sh.world.home / "store.db", isolation_level=None)) as db:
         (value,) = db.execute("SELECT value FROM objects WHERE key = ?", [f"run/{run}"]).fetchone()
-        db.execute("UPDATE objects SET value = ? WHERE key = ?", [value[:2] + b"\x09" + value[3:], f"run/{run}"])
+        db.execute("UPDATE objects SET value = ? WHERE key = ?", [value[:2] + b"\x09" + value[:2:-1], f"run/{run}"])
         for argv in (["status", run], ["logs", run], ["resume", run], ["resume", "--all"], ["doctor"]):
             done = sh.quick(*argv).exits(1)
             assert "has format 9" in done.out + done.err

@@ -71,6 +71,8 @@ class Shown(_Report):
     tool_calls: int
     taint: Taint
     has_files: bool
+    window: int | None
+    """The model's window in tokens, while a turn is open and has called its model."""
     tasks: tuple[Task, ...]
     regions: tuple[ShownRegion, ...]
 
@@ -129,6 +131,7 @@ def show(stored: StoredRun, version: int) -> Shown:
         **{name: getattr(position, name) for name in ("stage", "iteration", "usage", "tool_calls", "taint")},
         spent=head.spent,
         has_files=bool(position.files),
+        window=turn.window if (turn := head.turn) and turn.model_calls and not turn.harness else None,
         tasks=tuple(_tasks(state).values()),
         regions=tuple(regions),
     )

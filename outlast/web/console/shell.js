@@ -1,0 +1,107 @@
+// The frame around every page: navigation, the count of what waits, and the page that the address names.
+
+import { list } from "./api.js";
+import { button } from "./commands.js";
+import { closeDialogs, openDialog } from "./dialog.js";
+import { announce, announcer, fill, h, setText } from "./dom.js";
+import { fleetPage } from "./fleet.js";
+import { count } from "./format.js";
+import { icon } from "./icons.js";
+import { inboxPage } from "./inbox.js";
+import { emptyState } from "./parts.js";
+import { connectionBanner, poll } from "./poll.js";
+import { runPage } from "./run.js";
+import { session } from "./session.js";
+import { nameField, nameInput } from "./sign_in.js";
+
+const INBOX_RUNS = 50;
+
+export function shell(signal, signOut) {
+  const [main, badge, who] = [
+    h("main", { tabindex: -1 }),
+    h("span.badge"),
+    h("span.clipped", session.name || "Account"),
+  ];
+  const links = { inbox: h("a", { href: "#/" }, "Inbox ", badge), runs: h("a", { href: "#/runs" }, "Runs") };
+  const top = h(
+    "header.top",
+    button("Skip to the page", "skip", () => main.focus()),
+    h("span.brand", h("img", { src: "console/logo.svg", alt: "", width: 24, height: 24 }), h("span", "Outlast")),
+    h("nav", { "aria-label": "Main" }, Object.values(links)),
+    session.readOnly && h("span.tag", "Read-only"),
+    button([icon("person"), who], "quiet.account", () => openAccount(who, signOut)),
+  );
+  fill(document.body, top, connectionBanner, main, announcer);
+
+  let [page, leaving, waiting] = [null, null, null];
+  const inbox = { wanted: INBOX_RUNS, latest: null, refresh: null };
+  const setTitle = () => (document.title = `${waiting ? `(${badge.textContent}) ` : ""}${page.title} · Outlast`);
+
+  async function readInbox(askedAt) {
+    inbox.latest = { ...(await list("inbox", {}, inbox.wanted)), askedAt };
+    if (signal.aborted) return;
+    const now = inbox.latest.items.reduce((sum, status) => sum + status.pending.length, 0);
+    if (waiting !== null && now > waiting) announce(`${count(now, "request")} in the inbox.`);
+    waiting = now;
+    setText(badge, now ? `${now}${inbox.latest.hasMore ? "+" : ""}` : "");
+    setTitle();
+    page.showInbox?.();
+  }
+
+  function route() {
+    leaving?.abort();
+    leaving = new AbortController();
+    closeDialogs();
+    const [, section = "", ...rest] = location.hash.split("/");
+    const run = decoded(rest.join("/"));
+    if (section === "runs")
+      page = run ? runPage(run, leaving.signal, () => inbox.refresh()) : fleetPage(leaving.signal);
+    else page = section ? missingPage() : inboxPage(inbox);
+    for (const [name, link] of Object.entries(links)) link.ariaCurrent = name === (section || "inbox") ? "page" : null;
+    fill(main, page.element);
+    setTitle();
+  }
+
+  route();
+  inbox.refresh = poll(readInbox, { everyMs: 2000, signal, onError: (error) => page.showInboxError?.(error) });
+  const navigate = () => {
+    route();
+    main.focus();
+    inbox.refresh();
+  };
+  addEventListener("hashchange", navigate, { signal });
+  signal.addEventListener("abort", () => leaving.abort());
+}
+
+function decoded(text) {
+  try {
+    return decodeURIComponent(text).trim();
+  } catch {
+    return text;
+  }
+}
+
+function missingPage() {
+  const element = h(
+    "div.page",
+    h("h1.unseen", "Not found"),
+    emptyState("question", "There is no such page", h("a", { href: "#/" }, "Go to the inbox")),
+  );
+  return { title: "Not found", element };
+}
+
+function openAccount(who, signOut) {
+  const name = nameInput({ autofocus: true });
+  const access = session.readOnly
+    ? "Your token lets you look, and nothing more."
+    : "Your token lets you answer and steer runs.";
+  openDialog({
+    title: "Account",
+    body: [nameField(name), h("div.spread", h("p.muted", access), button("Sign out", "", signOut))],
+    confirm: "Save",
+    async submit() {
+      session.keepName(name.value);
+      setText(who, session.name || "Account");
+    },
+  });
+}

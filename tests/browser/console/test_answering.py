@@ -1,0 +1,214 @@
+"""Answering what waits for a person."""
+
+from playwright.async_api import expect
+
+from outlast import Agent, Worker, tool
+from outlast.models import ScriptedModel, call
+from tests.support.tools import append
+from tests.support.world import until_state
+from tests.web.serving import READ_TOKEN, TOKEN
+
+ASK = {"append": "ask"}
+
+
+def card(page, text):
+    return page.get_by_role("article").filter(has_text=text)
+
+
+async def test_a_double_click_approves_one_call_once(world, console, serve, send):
+    page = console.page
+    await serve([[call("append", line="one"), call("append", line="two")], "Done."], tools=[append], approvals=ASK)
+    await console.open()
+    await expect(page.get_by_text("Nothing waits for you")).to_be_visible()
+    turn = await send()
+
+    await card(page, "two").get_by_role("textbox").fill("Not on a Friday")
+    await expect(page).to_have_title("(2) Inbox · Outlast")
+    await card(page, "one").get_by_role("button", name="Approve").dblclick(delay=50)
+    await expect(page.get_by_role("main")).to_contain_text("Approved: append line: one")
+    # The second click of a slow double click lands on whatever has moved under the pointer.
+    await card(page, "two").get_by_role("button", name="Approve").dispatch_event("click", {"detail": 2})
+    await card(page, "two").get_by_role("button", name="Deny").click()
+
+    assert await turn.result() == "Done."
+    await expect(page.get_by_text("Nothing waits for you")).to_be_visible()
+    assert (world.lines(), console.posts()) == (["one"], ["approve", "deny"])
+    answers = [(each.decision, each.by, each.detail) for each in world.events(turn.run, "input.resolved")]
+    assert answers == [("approved", "the console", None), ("denied", "the console", "Not on a Friday")]
+    world.check(turn.run)
+
+
+async def test_an_uncertain_call_is_settled_and_is_not_repeated(world, console, serve, send):
+    charged = []
+
+    @tool(effect="write")
+    def charge(cents: int, account: int) -> str:
+        """Charge a card."""
+        charged.append(cents)
+        raise ConnectionError("the bank hung up")
+
+    await serve(
+        lambda ask: (
+            ask.messages[-1].parts[0].content[0].text if ask.replies else call("charge", cents=4200, account=2**63 - 1)
+        ),
+        tools=[charge],
+    )
+    turn, page = await send(), console.page
+    await console.open(turn.run)
+
+    request = page.get_by_role("article", name="Did charge take effect?")
+    for fact in ("4200", "9223372036854775807", "the tool raised an error", "the bank hung up"):
+        await expect(request).to_contain_text(fact)
+    await request.get_by_role("textbox").fill("Receipt R-7")
+    await console.button("It took effect").click()
+
+    await expect(console.conversation).to_contain_text("Settled as done by the console: “Receipt R-7”")
+    assert (await turn.result(), charged) == ("The call took effect, as a person confirmed. Receipt R-7", [4200])
+    await expect(request).to_have_count(0)
+    world.check(turn.run)
+
+
+async def test_a_question_a_review_and_a_limit_are_answered_by_keyboard_alone(world, console, serve, send):
+    script = [call("ask_user", question="Which region?"), "Plan A.", "Plan B.", "Shipped."]
+    stages = {"plan": {"interactive": True, "next": "ship"}, "ship": {}}
+    await serve(script, tools=["ask_user"], stages=stages, limits={"max_steps": 3})
+    turn, page = await send(), console.page
+    keys = page.keyboard
+
+    async def tab_to(target):
+        await expect(target).to_be_enabled()
+        for _ in range(30):
+            if await target.evaluate("element => element === document.activeElement"):
+                return
+            await keys.press("Tab")
+        raise AssertionError(f"Tab does not reach {target}")
+
+    async def answer(request, text, label):
+        await tab_to(card(page, request).get_by_role("textbox"))
+        await keys.type(text)
+        await tab_to(card(page, request).get_by_role("button", name=label))
+        await keys.press("Enter")
+
+    await page.goto(console.url)
+    await expect(page.get_by_label("Access token")).to_be_focused()
+    await keys.type(f" {TOKEN} ")
+    await keys.press("Tab")
+    await keys.type("Mira\n")
+    await answer("Which region?", "", "Send answer")
+    await expect(page.get_by_role("alert")).to_have_text("Type your answer first.")
+    await answer("Which region?", "Europe", "Send answer")
+    await answer("Plan A.", "Cheaper, please", "Ask for changes")
+    await answer("Plan B.", "", "Approve")
+    await answer("its limit on steps", "", "Raise the limit")
+
+    assert await turn.result() == "Shipped."
+    answers = [(each.kind, each.decision, each.by) for each in world.events(turn.run, "input.resolved")]
+    decisions = [("question", "answered"), ("review", "denied"), ("review", "approved"), ("limit", "extended")]
+    assert answers == [(*each, "Mira") for each in decisions]
+    assert await page.evaluate("document.activeElement.closest('main') !== null"), "the focus was dropped"
+
+
+async def test_each_sub_agent_gets_the_answer_to_its_own_question(world, console, serve, send):
+    def ask_once(ask):
+        return (
+            ask.messages[-1].parts[0].content[0].text
+            if ask.replies
+            else call("ask_user", question=ask.messages[0].text)
+        )
+
+    scout = Agent(name="scout", model=ScriptedModel(ask_once), tools=["ask_user"])
+    await serve([[call("scout", task="North?"), call("scout", task="South?")], "Done."], tools=[scout])
+    turn, page = await send(), console.page
+    await console.open(turn.run)
+    await expect(page.get_by_role("article")).to_have_count(2)
+
+    for question in reversed([each.detail for each in (await turn.run.status()).pending]):
+        await card(page, question).get_by_role("textbox").fill(f"Yes to {question}")
+        await card(page, question).get_by_role("button").click()
+
+    await turn.result()
+    tasks = {each.step: each.arguments["task"] for each in world.events(turn.run, "step.started") if each.child}
+    results = {tasks[each.step]: each.output for each in world.events(turn.run, "step.ended") if each.child}
+    assert results == {"North?": "Yes to North?", "South?": "Yes to South?"}
+    await page.get_by_role("complementary").get_by_role("link", name="scout").first.click()
+    await expect(console.conversation).to_contain_text("Yes to ")
+    await expect(page.get_by_role("link", name=turn.run.id, exact=True)).to_be_visible()
+
+
+async def test_all_of_a_command_or_a_change_is_visible_before_it_is_approved(world, console, serve, send):
+    (world.workspace / "cart.py").write_text("import tax\ntotal = price + count\n")
+    command = f"echo {'a' * 5000}\r\x1b[2K\u202e\u200b\u00a0\U000e0041; rm -r end"
+    edit = call("edit_file", path="cart.py", old_string="price + count", new_string="price *\u2066 count")
+    long = call("write_file", path="long.txt", content="line\n" * 5000 + "the last line")
+    await serve([[call("shell", command=command), edit, long]], tools=["shell", "edit_file", "write_file"])
+    turn, page = await send(), console.page
+    await console.open()
+
+    shown = card(page, "Allow shell?").locator("pre")
+    await expect(shown).to_have_text(f"echo {'a' * 5000}U+000DU+001B[2KU+202EU+200BU+00A0U+E0041; rm -r end")
+    await expect(shown.locator("mark")).to_have_count(6)
+    assert await shown.evaluate("pre => pre.scrollWidth <= pre.clientWidth && pre.scrollHeight <= pre.clientHeight")
+    change = card(page, "Allow edit_file?")
+    await expect(change.locator("del")).to_have_text("-total = price + count")
+    await expect(change.locator("ins")).to_have_text("+total = price *U+2066 count")
+    await expect(card(page, "too long to show as a diff")).to_contain_text("the last line")
+
+    await change.get_by_role("textbox").fill("I am still thinking")
+    await turn.run.cancel()
+    await expect(change).to_contain_text("This no longer waits")
+    await expect(change.get_by_role("button", name="Approve")).to_be_disabled()
+    await expect(change.get_by_role("textbox")).to_have_value("I am still thinking")
+    await expect(change.get_by_role("textbox")).to_be_focused()
+
+
+async def test_commands_wait_for_a_worker_and_one_whose_reply_is_lost_is_applied_once(world, console, client):
+    agent = Agent(
+        name=world.name, model=ScriptedModel([call("append", line="one"), "Done."]), tools=[append], approvals=ASK
+    )
+    async with Worker(agent, grace=0):
+        turn = await client.send(agent, "Go.", workspace=world.workspace)
+        await until_state(turn.run, "waiting_approval")
+    page, console.may_fail = console.page, True
+
+    async def lose_the_reply(route):
+        await route.fetch()
+        await route.abort()
+
+    await console.open()
+    await console.button("Approve").click()
+    await expect(page.get_by_role("article")).to_contain_text("takes effect when a worker is started")
+
+    await console.open(turn.run)
+    await expect(page.get_by_text("No worker polls the task queue")).to_be_visible()
+    await page.route("**/send", lose_the_reply, times=1)
+    await page.get_by_role("textbox", name="Message").fill("And hurry")
+    await console.button("Send").click()
+    await expect(page.get_by_text("It is safe to try again")).to_be_visible()
+    await console.button("Send").click()
+    await expect(page.get_by_text("1 message saved")).to_be_visible()
+
+    async with Worker(agent, grace=0):
+        assert await turn.result() == "Done."
+    said = [each.text for event in world.events(turn.run) for each in event.messages or ()]
+    assert (world.lines(), said, console.posts()) == (["one"], ["Go.", "And hurry"], ["approve", "send", "send"])
+
+
+async def test_a_read_only_token_sees_everything_and_no_button_that_acts(console, serve, send):
+    await serve([call("append", line="one")], tools=[append], approvals=ASK)
+    turn, page = await send(), console.page
+    await console.open(token=READ_TOKEN)
+
+    async def has_no_controls():
+        assert await page.get_by_role("main").get_by_role("textbox").count() == 0
+        return set(await page.get_by_role("main").get_by_role("button").all_inner_texts())
+
+    await expect(card(page, "one")).to_contain_text("Your token is read-only")
+    assert await has_no_controls() == set()
+    await page.get_by_role("link", name="Runs").click()
+    await expect(page.get_by_role("row", name=turn.run.id)).to_contain_text("Needs approval")
+    assert await has_no_controls() == {"All", "Active", "Waiting", "Ended"}
+    await page.get_by_role("link", name=turn.run.id).click()
+    await expect(card(page, "one")).to_be_visible()
+    await expect(page.get_by_role("heading", name="Checkpoints")).to_be_visible()
+    assert await has_no_controls() == set()
+    await turn.run.cancel()

@@ -236,3 +236,20 @@ async def test_doctor_names_the_keys_in_use_and_those_that_are_gone(keys):
     said = [each.detail for each in findings if each.check == "keys"]
     assert [NEW_ID in each for each in said] == [True, True, False]
     assert f"lacks: {OLD_ID}" in said[2]
+
+
+async def test_export_delete_and_import_free_a_run_of_its_old_key(keys, world, serve, send):
+    worker = await serve(["Done."])
+    turn = await send()
+    await turn.result()
+    await worker.__aexit__(None, None, None)
+
+    keys(f"{NEW},{OLD}")
+    async with await Client.connect() as client:
+        await client.run(turn.run.id).export(world.folder / "run.zip")
+        await client.run(turn.run.id).delete()
+        await client.import_run(world.folder / "run.zip")
+    keys(NEW)
+    async with await Client.connect() as client:
+        assert [(each.run, each.result) for each in await client.runs(all=True)] == [(turn.run.id, "Done.")]
+    world.check(turn.run)

@@ -14,7 +14,7 @@ from outlast.activities.job import HaltedError, Job, interval_s
 from outlast.core import harness_steps
 from outlast.core.change import Change
 from outlast.core.content import Content, File, Image
-from outlast.core.harness_state import Asked, Began, Ended, Exchange, Finished, KeptFile, Note
+from outlast.core.harness_state import Accepted, Asked, Began, Ended, Exchange, Finished, KeptFile, Note
 from outlast.core.harness_turns import RESTS, send_prompt
 from outlast.core.spec import AgentSpec
 from outlast.core.state import Step
@@ -68,7 +68,7 @@ class _Supervisor:
         self._files: Files | None = None
         self._waiting: dict[str, Asked] = {}
         self._seen_version = 0
-        self._tasks: list[asyncio.Task[Any]] = []
+        self._tasks: set[asyncio.Task[Any]] = set()
 
     @property
     def _exchange(self) -> Exchange:
@@ -99,7 +99,8 @@ class _Supervisor:
         return reason
 
     def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        self._tasks.append(task := asyncio.create_task(work))
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
         return task
 
@@ -189,6 +190,7 @@ class _Supervisor:
 
     async def _follow(self) -> str:
         job, intake, due_s, asked_s = self._job, self._intake, 0.0, 0.0
+        announced: set[str] = set()
         with ExitStack() as blocked, feed.listening(job.run.record.uid) as changed:
             while not (reason := self._reason_to_stop()):
                 changed.clear()
@@ -207,7 +209,9 @@ class _Supervisor:
                     blocked.close()
                     if asked_s := time.monotonic() * bool(self._waiting):
                         blocked.enter_context(job.pulse.waiting_on("an approval"))
-                        self._spawn(job.host.wake(job.run.record.run))  # So that Temporal's UI shows the wait.
+                if self._waiting.keys() - announced:  # The workflow shows the wait, and tells a parent of it.
+                    announced = set(self._waiting)
+                    self._spawn(job.host.wake(job.run.record.run))
                 job.has_effect = not asked_s or harness_steps.is_writing(self._exchange)
                 if not job.has_effect and (job.host.draining or time.monotonic() - asked_s > HOLD_S):
                     return "worker_stopped" if job.host.draining else "long_wait"
@@ -241,6 +245,7 @@ class _Supervisor:
                 for each in notes
                 if not isinstance(each, Finished) and not (isinstance(each, Ended) and each.key in cut_off)
             ]
+            notes += [Accepted()] * bool(last and last.status not in ("exited", "refused"))
         await self.store(await self._intake.prepare(notes))
 
     async def _transact(self, rule: Callable[[Change], T], *, with_files: bool = False) -> T | None:

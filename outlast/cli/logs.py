@@ -68,7 +68,11 @@ def _headline(event: Event) -> Line:
         case "stage.entered":
             return [(f"stage {event.stage}", "bold"), (f" ({event.reason})", "dim")]
         case "step.started":
-            name = call_label(event.tool, event.arguments, 200) if event.tool else f"model {event.model}"
+            name = (
+                call_label(event.tool, event.arguments, 200)
+                if event.tool
+                else f"{_doer(event)} {event.model or ''}".strip()
+            )
             compacts = event.region and f"compacts {event.region}"
             notes = ", ".join(
                 filter(
@@ -76,10 +80,18 @@ def _headline(event: Event) -> Line:
                     [compacts, event.call, event.child and f"run {event.child}", event.worker and f"on {event.worker}"],
                 )
             )
-            return [name, (f" ({notes})", "dim")]
+            return [_within(event), name, (f" ({notes})" * bool(notes), "dim")]
         case "step.ended":
             usage = event.usage and f" ({event.usage.input_tokens:,} tokens in, {event.usage.output_tokens:,} out)"
-            return [f"{call or 'model'} ", status, took, tail, retry_in(event), (usage or "", "dim")]
+            return [
+                _within(event),
+                f"{call or _doer(event)} ",
+                status,
+                took,
+                tail,
+                retry_in(event),
+                (usage or "", "dim"),
+            ]
         case "input.requested":
             asks = {"question": "asks", "review": "waits for review"} | {
                 "approval": "needs approval",
@@ -97,8 +109,21 @@ def _headline(event: Event) -> Line:
     return [f"{event.type} {call} ", status, tail]
 
 
+def _doer(event: Event) -> str:
+    if event.kind == "harness_turn":
+        return "sub-agent" if event.thread else "harness"
+    return "compaction" if event.kind == "compaction" and not (event.region or event.model) else "model"
+
+
+def _within(event: Event) -> tuple[str, str]:
+    """Which of a harness's own sub-agents it is. Ids that are made from the time differ at their end."""
+    return f"↳ {one_line(event.thread[-6:], 6)} " if event.thread else "", "dim"
+
+
 def _body(event: Event) -> list[Line]:
     lines: list[Line] = []
+    if event.thread and event.text and event.kind == "model_call":
+        lines += indented(clip(event.text, 4000), margin=_MARGIN)
     if skipped := event.restored.skipped if event.restored else event.skipped:
         lines += indented(f"The agent no longer has: {', '.join(skipped)}", "yellow", _MARGIN + "  ")
     for said in event.messages or ():

@@ -58,8 +58,9 @@ class Story:
 
     def recall(self, event: Event) -> None:
         """Take in an event without telling it, so that a step which began earlier can be named when it ends."""
-        if event.type == "step.started":
-            self.open_steps[event.step] = call_label(event.tool, event.arguments, 200) if event.tool else "thinking"
+        if event.type == "step.started" and event.kind != "harness_turn":
+            label = call_label(event.tool, event.arguments, 200) if event.tool else "thinking"
+            self.open_steps[event.step] = "↳ " * bool(event.thread) + label
         elif event.type == "step.ended":
             self.open_steps.pop(event.step, None)
 
@@ -70,6 +71,10 @@ class Story:
             case "text.delta":
                 self._reply.add(event)
                 self._last_step = None
+            case "step.started" | "step.ended" if event.thread and not event.tool:
+                self._sub_agent_moved(event)
+            case "step.ended" if event.kind == "harness_turn":
+                self._harness_ended(event)
             case "step.started" if event.tool:
                 name, colon, rest = fit(self.open_steps[event.step], self._room).partition(":")
                 self._line(("● ", "cyan"), (name, "bold"), colon + rest)
@@ -97,7 +102,7 @@ class Story:
             case "turn.started" if event.skipped:
                 self._warn(f"Skipped, since the agent no longer has them: {', '.join(event.skipped)}.")
             case "command.failed":
-                self._warn(f"The command `{event.command_type}` was not applied: {event.reason}.")
+                self._warn(f"The command `{event.command_type}` failed: {event.reason}.")
             case "outcome.late":
                 self._warn(f"{event.tool} ({event.call}) had been given up for lost, and has now {event.status}.")
 
@@ -116,11 +121,23 @@ class Story:
     def _warn(self, text: str) -> None:
         self._line(("! ", "bold yellow"), (one_line(text, 600), "yellow"))
 
+    def _sub_agent_moved(self, event: Event) -> None:
+        """One of a harness's own. Its calls are told like any other, and its replies are left to the log."""
+        if event.kind == "harness_turn":
+            self._line((f"↳ A sub-agent {'began' if event.status is None else 'ended: ' + event.status}.", "dim"))
+
+    def _harness_ended(self, event: Event) -> None:
+        self._screen.end_line()
+        if event.detail:
+            self._warn(event.detail)
+        if event.status in ("interrupted", "uncertain"):
+            self._warn(f"The harness was stopped: {REASONS.get(event.reason or '', event.reason)}.")
+
     def _model_ended(self, event: Event) -> None:
         self._screen.end_line()
         if event.kind == "compaction" and event.status == "completed":
-            self._line((f"Summarised the older part of {event.region}.", "dim"))
-        if event.status == "completed" or (event.detail and not event.retry_at):
+            self._line((f"Summarised the older part of {event.region or 'the conversation'}.", "dim"))
+        if event.status == "completed" or (event.detail and not event.retry_at and event.reason != "harness_error"):
             return  # A failure that ends the turn is told once, as the run's error.
         if event.detail:
             limited = "Rate limited. " * (event.reason == "rate_limit")

@@ -171,6 +171,8 @@ def consequences(done: Restored) -> list[Line]:
         lines += [_warning("More files are left as they are. --json names them.")] * (len(left) > _NAMED)
         if files.has_commits:
             lines.append(_warning("Git's HEAD has moved since then. The commits stay: see `git log` and `git status`."))
+    if done.kept_conversation:
+        lines.append(_warning("The conversation is as it was, since a harness cannot rewind its own."))
     if done.skipped:
         lines.append(_warning(f"Skipped, since the agent no longer has them: {', '.join(done.skipped)}."))
     if done.damaged:

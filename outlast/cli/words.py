@@ -40,6 +40,12 @@ REASONS = {
     "rate_limit": "rate limited",
     "overflow": "the input is too long",
     "cut_off": "it was cut off at the output limit",
+    "harness_exited": "the harness exited",
+    "turn_ended": "the harness ended its turn",
+    "needs_approval": "the harness asks for more rights",
+    "long_wait": "the wait goes on with no process",
+    "paused": "the run was paused",
+    "limit": "the run is at a limit",
     "too_many_calls": "it made too many calls",
 }
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}

@@ -85,7 +85,13 @@ async def follow(
             page = await off_loop(_read, stored, version, deltas, steps)
             summary = page.summary
             for event in (event for event in page.events if event.seq > after):
-                if deltas and event.type == "step.ended" and event.kind == "model_call" and event.step:
+                if (
+                    deltas
+                    and event.type == "step.ended"
+                    and event.kind == "model_call"
+                    and event.step
+                    and not event.thread
+                ):
                     whole = event.text or (event.partial.text if event.partial else "")
                     for delta in text.up_to(whole, event.step, event.turn, event.seq - 1):
                         yield delta

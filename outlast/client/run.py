@@ -173,7 +173,7 @@ class Turn:
         async with aclosing(log):
             async for event in log:
                 if event.type == "command.failed" and event.command == self.command_id:
-                    raise TurnError(f"The message was not delivered to {self.run.id}: {event.reason}.")
+                    raise TurnError(f"The message to {self.run.id} failed: {event.reason}.")
                 is_mine = is_mine or any(said.command == self.command_id for said in event.messages or ())
                 if is_mine and event.seq + (event.type == "text.delta") > after:
                     yield event

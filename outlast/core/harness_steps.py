@@ -14,7 +14,7 @@ from outlast.core.calls import Outcome, answer, record_pair
 from outlast.core.change import Change
 from outlast.core.content import Text, text_of
 from outlast.core.events import shown_arguments
-from outlast.core.harness_state import Accepted, Asked, Began, Ended, Exchange, Finished, Folded, Note, Used
+from outlast.core.harness_state import Asked, Began, Ended, Exchange, Finished, Folded, Note, Used
 from outlast.core.replies import ask_approval
 from outlast.core.state import Call, State
 
@@ -45,8 +45,6 @@ def fold(change: Change, notes: Iterable[Note]) -> dict[str, Asked]:
                 change.head.position.iteration += note.calls
             case Finished():
                 exchange.finished = exchange.finished or note
-            case Accepted():
-                pass
     return asked
 
 

@@ -95,8 +95,9 @@ def end_exchange(
     if exchange.prompt != "unsent" and change.head.harness:
         change.head.harness.told = len(change.state.conversation)
         harness.unconfirmed, unconfirmed = [], harness.unconfirmed
+        cause = finished.text.rstrip(".") if finished else reason.replace("_", " ")
         for command in unconfirmed if is_uncertain else ():
-            change.emit("command.failed", command=command, command_type="send", reason=_UNCERTAIN)
+            change.emit("command.failed", command=command, command_type="send", reason=f"{_UNCERTAIN} ({cause})")
     for call_id in (each for each in exchange.asked if each not in turn.calls and not turn.stop):
         change.head.notes.append(f"[The call that you were waiting to make: {result_of(change.state, call_id)}]")
     harness.exchange = Exchange()

@@ -72,7 +72,7 @@ class Teller:
         self.last_reply = ""
         self._replies: dict[str, tuple[str, list[str]]] = {}
         self._count = 0
-        self._announced: dict[str, tuple[Began, asyncio.TimerHandle]] = {}
+        self._announced: dict[str, tuple[Began, asyncio.TimerHandle | None]] = {}
         self._known: set[str] = set()
         self._answers: dict[str, asyncio.Future[str | None]] = {}
 
@@ -104,11 +104,12 @@ class Teller:
             self.last_reply = self.last_reply if thread or is_error or not text.strip() else text
             self.tell(Ended(key, text, is_error))
 
-    def announce(self, call: Began) -> None:
-        """A call that the harness may yet ask about. If it does not, the call has begun."""
+    def announce(self, call: Began, *, will_ask: bool = False) -> None:
+        """A call that the harness may yet ask about. Unless it `will_ask`, a moment's silence means it has begun."""
         if call.key not in self._known:
             self._withdraw(call.key)
-            self._announced[call.key] = call, asyncio.get_running_loop().call_later(_ASKS_WITHIN_S, self.begin, call)
+            timer = None if will_ask else asyncio.get_running_loop().call_later(_ASKS_WITHIN_S, self.begin, call)
+            self._announced[call.key] = call, timer
 
     def _withdraw(self, key: str) -> Began | None:
         call, timer = self._announced.pop(key, (None, None))

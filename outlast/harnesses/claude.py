@@ -53,7 +53,7 @@ class Session:
         self._conversation = opening.conversation or str(uuid.uuid4())
         self._stderr: deque[str] = deque(maxlen=5)
         self._agents: dict[str, str] = {}
-        """Each sub-agent at work, by its id: the call that started it, which names its thread."""
+        """The id of each sub-agent at work, by the call that started it."""
         self._counted: dict[str, str] = {}
         self._counts: Json = {}
         self._streamed: set[str] = set()
@@ -130,10 +130,10 @@ class Session:
                 for block in (each for each in blocks if isinstance(each, sdk.ToolResultBlock)):
                     teller.end(block.tool_use_id, _text(block.content), is_error=bool(block.is_error))
             case sdk.TaskStartedMessage(task_type="local_agent"):
-                self._agents[message.task_id] = lane = message.tool_use_id or message.task_id
+                self._agents[message.tool_use_id or message.task_id] = lane = message.task_id
                 teller.tell(Began(f"turn {lane}", "harness_turn", lane, arguments={"task": message.description}))
-            case sdk.TaskNotificationMessage() if message.task_id in self._agents:
-                lane = self._agents.pop(message.task_id)
+            case sdk.TaskNotificationMessage() if (lane := message.task_id) in self._agents.values():
+                self._agents = {call: agent for call, agent in self._agents.items() if agent != lane}
                 teller.end(f"turn {lane}", message.summary or "", is_error=message.status != "completed")
             case sdk.SystemMessage(subtype="init"):  # It says this as it takes a prompt up.
                 teller.tell(Accepted())
@@ -172,7 +172,7 @@ class Session:
 
     def _take_reply(self, message: sdk.AssistantMessage) -> None:
         """It comes a block at a time. A sub-agent's replies come only this way, with no stream."""
-        teller, lane = self._teller, message.parent_tool_use_id or ""
+        teller, lane = self._teller, self._agents.get(parent := message.parent_tool_use_id or "", parent)
         if message.message_id not in self._streamed and not message.error:
             if text := "".join(block.text for block in message.content if isinstance(block, sdk.TextBlock)):
                 teller.reply(lane, message.model)
@@ -180,19 +180,17 @@ class Session:
             if self._counted.get(lane) != message.message_id:
                 self._counted[lane] = message.message_id or ""
                 teller.tell(Used(_usage(message.usage or {}), f"anthropic:{message.model}"))
+        for block in (each for each in message.content if isinstance(each, sdk.ToolUseBlock)):
+            # One that it finds invalid fails without being asked about.
+            teller.announce(_call(block.id, lane, block.name, block.input), will_ask=True)
 
     async def _before_tool(self, given: Any, call_id: str | None, _context: Any) -> Any:
         # The SDK runs hooks ahead of the messages that came before them.
         for _ in range(10):
             await asyncio.sleep(0)
-        tool, arguments = _name(given["tool_name"]), dict(given["tool_input"])
-        if "file_path" in arguments:
-            arguments = {"path": arguments.pop("file_path"), **arguments}
-        lane = self._agents.get(agent := given.get("agent_id") or "", agent)
-        is_read = tool in _LOOKS or tool in _HARMLESS
-        call = Began(
-            call_id or given["tool_use_id"], "tool_call", lane, tool, arguments, "read" if is_read else "write"
-        )
+        agent = given.get("agent_id") or ""
+        call = _call(call_id or given["tool_use_id"], agent, given["tool_name"], given["tool_input"])
+        tool, arguments, is_read = call.tool, call.arguments, call.effect == "read"
         default: Policy = "allow" if is_read and (tool in _HARMLESS or self._is_inside(tool, arguments)) else "ask"
         if not is_read and not agent:
             await _until_written(Path(given["transcript_path"]), call.key)
@@ -222,6 +220,13 @@ async def _until_written(transcript: Path, call_id: str) -> None:
         async with asyncio.timeout(_WRITTEN_WITHIN_S):
             while not await asyncio.to_thread(has_call):
                 await asyncio.sleep(0.02)
+
+
+def _call(key: str, lane: str, name: str, given: Json) -> Began:
+    tool, arguments = _name(name), dict(given)
+    if "file_path" in arguments:
+        arguments = {"path": arguments.pop("file_path"), **arguments}
+    return Began(key, "tool_call", lane, tool, arguments, "read" if tool in (*_LOOKS, *_HARMLESS) else "write")
 
 
 def _name(tool: str) -> str:

@@ -76,7 +76,6 @@ class Session:
             "developerInstructions": opening.instructions or None,
             "approvalPolicy": "untrusted",  # The setting under which it asks the most.
             "approvalsReviewer": "user",
-            "sandbox": opening.options.get("sandbox_mode", "workspace-write"),
         }
         client.start()
         try:
@@ -116,7 +115,10 @@ class Session:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        await in_thread(self._client.close)
+        # The SDK's own `close` would kill the launcher, which holds on to the harness's orphans.
+        if (process := self._client._proc) and process.stdin:
+            await in_thread(process.stdin.close)
+            await in_thread(process.wait)
 
     def _hear(self, message: Json | None) -> None:
         with suppress(RuntimeError):  # The worker has stopped.

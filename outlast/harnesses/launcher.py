@@ -34,6 +34,8 @@ def _relay(to: IO[bytes], gone: threading.Event) -> None:
 
 
 def main(worker: int, unset: str, command: list[str]) -> int:
+    with suppress(OSError):
+        os.setsid()  # A signal to the worker's process group must leave this one to clean up.
     processes._outlive_the_worker()
     processes._adopt_orphans()
     env = {name: value for name, value in os.environ.items() if name not in unset.split(",")}
@@ -45,7 +47,7 @@ def main(worker: int, unset: str, command: list[str]) -> int:
     assert child.stdin is not None
     closed = threading.Event()
     threading.Thread(target=_relay, args=(child.stdin, closed), daemon=True).start()
-    while child.poll() is None and os.getppid() == worker:
+    while _runs(child) and os.getppid() == worker:
         if not closed.is_set():
             closed.wait(_POLL_S)
         elif child.stdin.closed:
@@ -62,6 +64,14 @@ def main(worker: int, unset: str, command: list[str]) -> int:
     if me := processes.identify(os.getpid()):
         processes.end(None, [me], me[1])
     return child.wait()
+
+
+def _runs(child: "subprocess.Popen[bytes]") -> bool:
+    """This reaps the orphans too."""
+    while child.returncode is None and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+        if ended[0] == child.pid:
+            child.returncode = os.waitstatus_to_exitcode(ended[1])
+    return child.returncode is None
 
 
 def _signal(child: "subprocess.Popen[bytes]", number: int) -> None:

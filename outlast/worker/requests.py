@@ -118,7 +118,7 @@ def _answer(host: Host, run: str, message: dict[str, Any]) -> dict[str, Any]:
     for checkpoint in checkpoints.between(message["after"], checkpoints.newest_version()):
         for event in checkpoint.events(stored.record):
             if event.type == "command.failed" and event.command == message["command"]:
-                error = f"The message was not delivered to {run}: {event.reason}."
+                error = f"The message to {run} failed: {event.reason}."
                 return {"status": checkpoint.header.summary.state, "error": error}
             is_mine = is_mine or any(said.command == message["command"] for said in event.messages or ())
             if is_mine and event.type == "turn.ended":

@@ -192,7 +192,7 @@ async def test_an_interrupt_keeps_a_queued_message_and_a_cancel_fails_it(world, 
     if command == "interrupt":
         assert await second.result() == "Next."
     else:
-        with pytest.raises(TurnError, match="not delivered"):
+        with pytest.raises(TurnError, match="before the model saw the message"):
             await second.result()
     await first.run.wait()
     world.check(first.run, messages=[second.command_id])

@@ -80,7 +80,7 @@ def check_log(events, *, ended=True, messages=()):
                 assert turn is None, f"the run was restored within turn {turn}"
                 assert event.restored.origin or event.turn == turns
                 turns = event.turn
-                delivered[event.command] += not harness.gives_up_on(event)
+                delivered[event.command] += 1
             case "turn.ended":
                 assert turn == event.turn, f"turn {event.turn} ended twice, or never started"
                 assert not open_steps, f"turn {turn} ended before its steps {list(open_steps)}"
@@ -116,7 +116,7 @@ def check_log(events, *, ended=True, messages=()):
                 if event.decision == "retry":
                     written.discard(event.call)
             case "command.failed":
-                delivered[event.command] += 1
+                delivered[event.command] += not harness.gives_up_on(event)
     assert not ended or turn is None, f"turn {turn} never ended"
     assert not ended or asked <= {("pause", None)}, f"questions are still open: {asked}"
     assert not (twice := [command for command, count in delivered.items() if count > 1]), f"applied twice: {twice}"

@@ -1,6 +1,7 @@
 """Who may call, from where, and with what."""
 
 import asyncio
+import re
 import stat
 from contextlib import asynccontextmanager
 
@@ -142,6 +143,12 @@ async def test_the_app_works_under_a_prefix_of_another_with_its_local_agents(wor
         assert (await api.get("/agents/v1/me")).json()["temporal_ui"] == "https://temporal.example.test"
         del api.headers["Authorization"]
         assert refusal(await api.get(f"/agents/v1/runs/{world.name}")) == (401, "unauthorized")
+
+        page = await api.get("/agents", follow_redirects=True)
+        assert page.url.path == "/agents/" and "default-src 'none'" in page.headers["Content-Security-Policy"]
+        named = re.findall(r'(?:src|href)="(console/[^"]+)"', page.text)
+        assert named and {(await api.get(f"/agents/{each}")).status_code for each in named} == {200}
+        assert (await api.get("/agents/console/..%2Fapp.py")).status_code == 404
 
 
 def test_a_token_is_made_once_kept_private_and_checked(bare, monkeypatch):

@@ -18,6 +18,7 @@ from benchmarks.peers import peers_python
 from outlast.server.process import ensure_server, stop_server
 
 ROOT = Path(__file__).parents[1]
+_WARM_UP_S = 90
 _NO_CALLING_OUT = {
     "DO_NOT_TRACK": "1",
     "PYDANTIC_AI_NO_VERSION_CHECK": "1",
@@ -59,6 +60,16 @@ class Contestant:
         if not (answer := await asyncio.to_thread(self._process.stdout.readline)):
             raise RuntimeError(f"{self.name} has stopped:\n{self._log.read_text()[-3000:]}")
         return json.loads(answer)
+
+    async def warm_up(self) -> None:
+        try:
+            async with asyncio.timeout(_WARM_UP_S):
+                failure = (await self.ask("race", rounds=3, runs=1))["failure"]
+        except TimeoutError:
+            failure = f"no answer in {_WARM_UP_S} s"
+        if failure:
+            self.kill()
+            raise RuntimeError(f"{self.name} failed its warm-up: {failure}\n{self._log.read_text()[-3000:]}")
 
     def kill(self) -> None:
         self._process.kill()

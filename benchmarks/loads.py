@@ -27,7 +27,7 @@ _SETTLE_S, _REST_S = 3, 10
 @asynccontextmanager
 async def _warm_worker(arena: Arena) -> AsyncIterator[tuple[Contestant, Client]]:
     worker = arena.enter("outlast")
-    await worker.ask("race", rounds=3, runs=1)
+    await worker.warm_up()
     async with await Client.connect(arena.server.address, store=f"sqlite:///{arena.home / 'store.db'}") as client:
         yield worker, client
 

@@ -10,8 +10,6 @@ from temporalio.service import RPCError
 from benchmarks import profile
 from benchmarks.arena import Arena, Contestant
 
-_WARM_UP_ROUNDS = 3
-
 
 @dataclass(frozen=True)
 class Race:
@@ -47,9 +45,7 @@ async def profiled(arena: Arena, plan: Race) -> str:
 
 async def _warmed(arena: Arena, names: list[str]) -> list[Contestant]:
     contestants = [arena.enter(name) for name in names]
-    first = await asyncio.gather(*(each.ask("race", rounds=_WARM_UP_ROUNDS, runs=1) for each in contestants))
-    if failed := [f"{name}: {each['failure']}" for name, each in zip(names, first, strict=True) if each["failure"]]:
-        raise RuntimeError(f"The warm-up failed. {' '.join(failed)}")
+    await asyncio.gather(*(each.warm_up() for each in contestants))
     return contestants
 
 

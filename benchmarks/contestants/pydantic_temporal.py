@@ -7,6 +7,7 @@ import sys
 from temporalio import workflow
 
 with workflow.unsafe.imports_passed_through():
+    import pydantic_ai.models.openai  # noqa: F401 - a first import inside the workflow can be taken for a deadlock.
     from pydantic_ai import Agent, ModelMessage, RunContext, RunUsage, UsageLimits
     from pydantic_ai.durable_exec.temporal import PydanticAIPlugin, PydanticAIWorkflow, TemporalDurability
     from temporalio.client import Client

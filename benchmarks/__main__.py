@@ -14,9 +14,17 @@ from benchmarks import loads, races, table
 from benchmarks.arena import ENTRIES, arena
 
 RACES = {
-    "short": races.Race(rounds=100, runs=1, repeats=5, peer_budget_s=15, cap_s=60),
-    "medium": races.Race(rounds=300, runs=1, repeats=3, peer_budget_s=20, cap_s=60),
-    "parallel": races.Race(rounds=10, runs=50, repeats=3, peer_budget_s=10, cap_s=60),
+    "short": races.Race(rounds=100, runs=1, repeats=5, budget_s=20, cap_s=60),
+    "medium": races.Race(rounds=300, runs=1, repeats=3, budget_s=12, cap_s=60, unhurried=("outlast",)),
+    # In ten rounds nothing continues as new or grows long, and SQLite is not what DBOS is meant to be crowded on.
+    "parallel": races.Race(
+        rounds=10,
+        runs=50,
+        repeats=3,
+        budget_s=10,
+        cap_s=60,
+        left_out=("pydantic-temporal-long", "pydantic-dbos", "langgraph-long"),
+    ),
 }
 LOADS = {"long": (loads.long_turn, 10_000), "crowd": (loads.crowd, 1000), "waiting": (loads.waiting, 10_000)}
 _LOAD_CAP_S = 1200
@@ -26,13 +34,13 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(table.ROWS)}; by default, all")
     parser.add_argument("--scale", type=float, default=1, help="a share of the full size, such as 0.1")
-    parser.add_argument("--only", default=",".join(ENTRIES), metavar="NAMES", help="by default, %(default)s")
+    parser.add_argument("--only", default="", metavar="A,B", help=f"the contestants, of {', '.join(ENTRIES)}")
     parser.add_argument("--repeats", type=int, metavar="N", help="trials of every contestant, however long they take")
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results"), help="the folder for ROW.json")
     parser.add_argument("--table", action="store_true", help="measure nothing, and print the results in that folder")
     parser.add_argument("--profile", action="store_true", help=f"show where a round's time goes in {', '.join(RACES)}")
     args = parser.parse_args()
-    args.only = list(dict.fromkeys(name.strip().lower() for name in args.only.split(",")))
+    args.only = list(dict.fromkeys(name.strip().lower() for name in args.only.split(",") if name.strip()))
     known = RACES if args.profile else table.ROWS
     args.rows = [row.lower() for row in args.rows] or list(known)
     for given, allowed in ((args.rows, known), (args.only, ENTRIES)):
@@ -48,7 +56,7 @@ def plan_of(row: str, args: argparse.Namespace) -> races.Race:
     plan = replace(plan, **{size: max(round(getattr(plan, size) * args.scale), 2)})
     if args.repeats or args.scale > 1:
         plan = replace(plan, cap_s=10 * plan.cap_s * max(args.scale, 1))
-    return replace(plan, repeats=args.repeats, peer_budget_s=float("inf")) if args.repeats else plan
+    return replace(plan, repeats=args.repeats, budget_s=float("inf")) if args.repeats else plan
 
 
 async def measure(row: str, args: argparse.Namespace) -> dict | str:
@@ -57,7 +65,8 @@ async def measure(row: str, args: argparse.Namespace) -> dict | str:
         if args.profile:
             return await races.profiled(place, plan_of(row, args))
         if row in RACES:
-            return await races.race(place, args.only, plan_of(row, args))
+            names = args.only or [name for name in ENTRIES if name not in RACES[row].left_out]
+            return await races.race(place, names, plan_of(row, args))
         load, size = LOADS[row]
         async with asyncio.timeout(_LOAD_CAP_S * max(args.scale, 1)):
             return await load(place, max(round(size * args.scale), 10))

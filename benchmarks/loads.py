@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import datetime
+from itertools import pairwise
 
 from benchmarks.arena import Arena, Contestant
 from benchmarks.contestants import sqlite_bytes, task
@@ -57,22 +58,24 @@ async def long_turn(arena: Arena, rounds: int) -> dict:
     async with _warm_worker(arena) as (worker, client):
         await worker.ask("serve", name="compacting")
         before_bytes, cpu_before = sqlite_bytes(arena.home / "store.db"), arena.cpu_s(worker)
-        (run,), memory = await _send(client, "compacting", task(rounds), range(1)), []
+        (run,), samples = await _send(client, "compacting", task(rounds), range(1)), []
         while _is_moving(client, run):
-            memory.append((time.time(), worker.memory_mb()))
+            samples.append((time.time(), worker.memory_mb(), arena.cpu_s(worker, cpu_before)["worker"]))
             await asyncio.sleep(0.2)
         cpu_s, stored = arena.cpu_s(worker, cpu_before), _stored(client, run)
         check_run(stored)
         ends = [event for event in read_events(stored) if event.type == "step.ended"]
     at_s = [datetime.fromisoformat(end.at).timestamp() for end in ends if end.kind == "model_call"]
     tenths = [(at_s[(len(at_s) - 1) * n // 10], at_s[(len(at_s) - 1) * (n + 1) // 10]) for n in range(10)]
+    at_ends = [min(samples, key=lambda each: abs(each[0] - end)) for _, end in tenths]
     history_events, history_bytes = await arena.history(run)
     return {
         "rounds": rounds,
         "rounds_done": sum(end.kind == "tool_call" and end.status == "completed" for end in ends),
         "compactions": sum(end.kind == "compaction" for end in ends),
         "ms_by_tenth": [(end - start) * 1000 / (rounds / 10) for start, end in tenths],
-        "memory_mb_by_tenth": [min(memory, key=lambda each: abs(each[0] - end))[1] for _, end in tenths],
+        "memory_mb_by_tenth": [memory_mb for _, memory_mb, _ in at_ends],
+        "worker_cpu_s_by_tenth": [after - before for before, after in pairwise([0, *(cpu for _, _, cpu in at_ends)])],
         "cpu_s": cpu_s,
         "store_bytes": sqlite_bytes(arena.home / "store.db") - before_bytes,
         "history_events": history_events,
@@ -118,8 +121,11 @@ async def waiting(arena: Arena, count: int) -> dict:
             for at in range(0, len(numbers) + 1, _MOST_UNDER_WAY // 2):
                 moving += await _send(client, "asking", task(1), numbers[at : at + _MOST_UNDER_WAY // 2])
                 allowed = 0 if at + _MOST_UNDER_WAY // 2 > len(numbers) else _MOST_UNDER_WAY // 2
-                while len(moving := [run for run in moving if _is_moving(client, run)]) > allowed:
-                    await asyncio.sleep(0.1)
+                while len(moving) > allowed:
+                    if _is_moving(client, moving[0]):
+                        await asyncio.sleep(0.1)
+                    else:
+                        del moving[0]
             memory_mb.append(worker.memory_mb())
             print(f"  {numbers.stop} runs wait: {memory_mb[-1]:.0f} MB", file=sys.stderr)
         seconds, cpu_s = time.monotonic() - started, arena.cpu_s(worker, cpu_before)

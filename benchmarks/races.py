@@ -16,15 +16,21 @@ class Race:
     rounds: int
     runs: int
     repeats: int
-    peer_budget_s: float
-    """A peer starts no trial that would take it past this. Every peer has one."""
+    budget_s: float
+    """A contestant starts no further trial that would take it past this, unless it is among `unhurried`."""
     cap_s: float
     """A trial is stopped after this long."""
+    unhurried: tuple[str, ...] = ("outlast", "floor")
+    left_out: tuple[str, ...] = ()
+    """Unless they are asked for by name."""
 
 
 async def race(arena: Arena, names: list[str], plan: Race) -> dict:
-    contestants = await _warmed(arena, names)
+    contestants = [arena.enter(name) for name in names]
     trials: dict[str, list[dict]] = {name: [] for name in names}
+    errors = await asyncio.gather(*(each.warm_up() for each in contestants), return_exceptions=True)
+    for name, error in zip(names, errors, strict=True):
+        trials[name] += [_broke(error)] if error else []
     for repeat in range(plan.repeats):
         # The order turns about, so that a drift of the machine favours nobody.
         for contestant in contestants[::-1] if repeat % 2 else contestants:
@@ -35,7 +41,8 @@ async def race(arena: Arena, names: list[str], plan: Race) -> dict:
 
 
 async def profiled(arena: Arena, plan: Race) -> str:
-    floor, outlast = await _warmed(arena, ["floor", "outlast"])
+    floor, outlast = arena.enter("floor"), arena.enter("outlast")
+    await asyncio.gather(floor.warm_up(), outlast.warm_up())
     least = await _trial(arena, floor, plan)
     await outlast.ask("start_profile")
     if (trial := await _trial(arena, outlast, plan))["failure"] or least["failure"]:
@@ -43,16 +50,15 @@ async def profiled(arena: Arena, plan: Race) -> str:
     return profile.table(await outlast.ask("read_profile"), trial, least)
 
 
-async def _warmed(arena: Arena, names: list[str]) -> list[Contestant]:
-    contestants = [arena.enter(name) for name in names]
-    await asyncio.gather(*(each.warm_up() for each in contestants))
-    return contestants
+def _broke(error: BaseException) -> dict:
+    print(error, file=sys.stderr)
+    return {"failure": str(error).splitlines()[0], "seconds": 0}
 
 
 def _has_another_go(contestant: Contestant, done: list[dict], plan: Race) -> bool:
     if not done or done[-1]["failure"]:
         return not done
-    return not contestant.entry.is_peer or sum(each["seconds"] for each in [*done, done[-1]]) <= plan.peer_budget_s
+    return contestant.name in plan.unhurried or sum(each["seconds"] for each in [*done, done[-1]]) <= plan.budget_s
 
 
 async def _trial(arena: Arena, contestant: Contestant, plan: Race) -> dict:
@@ -63,6 +69,8 @@ async def _trial(arena: Arena, contestant: Contestant, plan: Race) -> dict:
     except TimeoutError:
         contestant.kill()
         return {"failure": f"not done after {plan.cap_s:.0f} s", "seconds": plan.cap_s}
+    except RuntimeError as error:
+        return _broke(error)
     trial |= {"ms": trial["seconds"] * 1000 / (plan.rounds * plan.runs), "cpu_s": arena.cpu_s(contestant, cpu_before)}
     trial |= {"memory_mb": contestant.memory_mb(), "history_events": 0, "history_bytes": 0}
     for workflow in trial["ids"] if contestant.entry.on_temporal else ():

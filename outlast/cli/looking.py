@@ -82,18 +82,18 @@ def _present(status: Status, *, is_open: bool, served: bool) -> list[Line]:
     return lines
 
 
-async def matching(client: Client, args: Namespace) -> list[Status]:
+async def matching(client: Client, args: Namespace, limit: int | None = None) -> list[Status]:
     states = [each.strip().lower().replace("-", "_") for given in args.state for each in given.split(",")]
     agent = args.agent and args.agent.strip()
     labels, shown = inputs.labels(args.label), words.SHOWN_STATES - set(get_args(RunState))
     if not shown.intersection(states := [each.replace(" ", "_") for each in states]):
-        return await client.runs(all=args.all, states=states, agent=agent, labels=labels)
+        return await client.runs(all=args.all, states=states, agent=agent, labels=labels, limit=limit)
     found = await client.runs(all=args.all, agent=agent, labels=labels)
     return [
         each
         for each in found
         if {each.state, words.health(each).word.replace(" ", "_").replace("-", "_")} & set(states)
-    ]
+    ][:limit]
 
 
 def none_found(args: Namespace) -> str:
@@ -104,7 +104,7 @@ def none_found(args: Namespace) -> str:
 
 async def ps(args: Namespace) -> int:
     async with opened() as client:
-        statuses = await matching(client, args)
+        statuses = await matching(client, args, args.limit)
     if args.json:
         out.json([each.plain() for each in statuses])
     elif statuses:

@@ -117,7 +117,8 @@ def _commands() -> dict[str, dict[str, _Command]]:
     each.add("--fairness-weight", "this key's share (default: 1)", "WEIGHT", type=float)
     command("Run", "wait", "running", "Follow a run that a worker serves, and print its answer.").run().json(final)
 
-    command("Look", "ps", "looking", "List open runs.").filters()
+    each = command("Look", "ps", "looking", "List open runs.").filters()
+    each.add("--limit", "list only the first N", "N", type=_whole(1))
     command("Look", "status", "looking", "Show what a run does or waits for.").run().json()
     each = command("Look", "logs", "logs", "Print a run's events.").run().json("print one JSON event a line")
     each.flag("-f --follow", "go on until the run ends")

@@ -35,6 +35,7 @@ def test_every_surface_tells_a_stuck_step_from_a_waiting_one(sh):
         return {each["run"] for each in sh.quick("ps", "--json", *options).exits(0).json}
 
     assert listed() == {run, idle} and listed("--label", "team=a") == {run} and listed("--agent", "nobody") == {idle}
+    assert listed("--limit", "1") in ({run}, {idle})
     assert listed("--state", " RUNNING") == {run} and listed("--state", "paused") == set()
 
     terminal = sh.terminal("top")

@@ -66,12 +66,32 @@ async def apply_commands(host: Host, run: OpenRun, signals: tuple[Signal, ...], 
         await transact_with_files(host, run, rule, pulse.waiting_on)
     else:
         await run.journal.transact(rule, pulse.waiting_on)
+    run.has_read_inbox = True
     for job in list(host.jobs.get(run.record.uid, {}).values()):
         job.review(run.journal.state)
     await restore.finish(host, run, pulse)
     if stored:
         await off_loop(run.stored.drop_commands, [command.id for command in stored])
         feed.wake(run.record.uid)
+
+
+async def apply_stops(run: OpenRun, pulse: Pulse) -> None:
+    """Before a worker's first step of a run.
+
+    Temporal offers it a step that waited and the signal of a later command at once. A write must not win that race.
+    """
+    if run.has_read_inbox:
+        return
+    stored = await off_loop(run.stored.commands)
+    if any(each.type in ("restore", "cancel", "interrupt", "pause") for each in stored):
+        commands = [await restore.checked(run, command) for command in stored]
+
+        def rule(change: Change) -> None:
+            for command in commands:
+                apply_command(change, command)
+
+        await run.journal.transact(rule, pulse.waiting_on)
+    run.has_read_inbox = True
 
 
 def _in_order(

@@ -11,7 +11,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from outlast.activities.children import see_to_children
-from outlast.activities.commit import apply_commands, mend_for_restore
+from outlast.activities.commit import apply_commands, apply_stops, mend_for_restore
 from outlast.activities.confinement import OutsideRootError, refuse
 from outlast.activities.files import ready_workspace
 from outlast.activities.gate import pass_gate
@@ -134,6 +134,8 @@ async def _carry_out(job: Job, run_id: str, uid: str, version: int) -> Cursor:
     if step is None or step.attempt:
         step = (await run.journal.refresh()).steps.get(job.ticket)
     if step and step.attempt is None:
+        await apply_stops(run, job.pulse)
+    if step and step.attempt is None and job.ticket in run.journal.state.steps:
         with suppress(HaltedError):
             async with job.slot(job.host.slots, f"a free slot on worker {job.host.name}"):
                 await _in_workspace(job, step)

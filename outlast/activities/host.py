@@ -68,6 +68,7 @@ class OpenRun:
     hydrated: dict[int, tuple[Message, Message, int]] = field(default_factory=dict)
     """Messages with their blobs loaded, by the identity of the stored message, which is kept beside each."""
     files: Files = field(default_factory=Files)
+    has_read_inbox: bool = False
     pruned_at: int = 0
 
     @property

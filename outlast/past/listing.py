@@ -76,7 +76,7 @@ def list_checkpoints(stored: StoredRun, before: int | None = None, limit: int | 
 
 
 def _doings(events: Sequence[Event], labels: dict[str | None, str]) -> list[str]:
-    said = []
+    said, unasked = [], {event.call for event in events if event.by == "--yes"}
     for event in events:
         if event.type == "step.started" and event.tool:
             labels[event.step] = call_label(event.tool, event.arguments, _LABEL_CHARS)
@@ -95,6 +95,8 @@ def _doings(events: Sequence[Event], labels: dict[str | None, str]) -> list[str]
                 said.append(f"{event.status} {what}")
             case "stage.entered":
                 said.append(f"entered {event.stage}")
+            case "input.requested" | "input.resolved" if event.call in unasked:
+                pass
             case "input.requested" if event.reason != "restored":
                 said.append("paused" if event.kind == "pause" else f"asked a person ({event.kind})")
             case "input.resolved":

@@ -1,16 +1,19 @@
 """Snapshots as a run takes them. Another machine is another directory, swapped in at the workspace's path."""
 
+import asyncio
 import shutil
 from contextlib import closing
 
 import pytest
 
-from outlast import Agent, ToolContext, UsageError, snapshots, tool
+from outlast import Agent, ToolContext, UsageError, Worker, snapshots, tool
+from outlast.activities import definitions
 from outlast.errors import StoreError
 from outlast.models import ScriptedModel, call
 from outlast.snapshots.packs import Reader
 from outlast.snapshots.tree import load
 from outlast.store.base import open_store
+from outlast.store.journal import Journal
 from outlast.store.runs import StoredRun
 from tests.support.tools import append
 from tests.support.world import script_call, until, until_state
@@ -43,6 +46,10 @@ def after(run, type, **fields):
 
 def texts(folder):
     return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
+async def lacks_workspace(run):
+    return "lacks the workspace" in str((await run.status()).operations)
 
 
 def swap(world, away, here):
@@ -146,13 +153,10 @@ async def test_a_worker_with_no_workspace_and_no_snapshot_runs_no_tool(world, se
     def note(ctx: ToolContext) -> None:
         ran.append(ctx.workspace.is_dir())
 
-    async def reason():
-        return "lacks the workspace" in str((await turn.run.status()).operations)
-
     await serve([call("note"), "Done."], tools=[note])
     world.workspace.rmdir()
     turn = await send()
-    await until(reason)
+    await until(lambda: lacks_workspace(turn.run))
     world.workspace.mkdir()
     assert (await turn.result(), ran) == ("Done.", [True])
 
@@ -171,3 +175,49 @@ async def test_a_worker_with_no_workspace_and_no_snapshot_runs_no_tool(world, se
 def test_a_mistake_in_the_tables_is_named(fields, problem):
     with pytest.raises(UsageError, match=problem):
         Agent(model="scripted:", **fields)
+
+
+async def test_a_snapshot_that_another_workers_overtakes_is_taken_again(world, serve, send, monkeypatch):
+    def take(store, record, parent, version, **options):
+        mine = real(store, record, parent, version, **options)
+        if (world.workspace / "a").exists() and not (world.workspace / "b").exists():
+            (world.workspace / "b").write_text("theirs")
+            theirs, stored = real(store, record, parent, version).id, StoredRun(store, record)
+            journal = Journal(stored, stored.spec(stored.checkpoints.load().state.head.turn.spec))
+            asyncio.run(journal.transact(lambda change: setattr(change.head.position, "files", theirs)))
+        return mine
+
+    real = snapshots.take
+    monkeypatch.setattr(snapshots, "take", take)
+    await serve([call("write_file", path="a", content="mine"), "Done."], **CODER)
+    await (turn := await send()).result()
+    assert after(turn.run, "step.ended", tool="write_file") == [{"a": "mine", "b": "theirs"}]
+
+
+@pytest.mark.parametrize("command", ["restore", "cancel"])
+async def test_a_stop_that_was_sent_with_no_worker_up_comes_before_a_waiting_write(world, send, monkeypatch, command):
+    """Temporal offers a new worker the write and the signal at once. Here the signal is never the quicker."""
+    agent = Agent(name=world.name, model=ScriptedModel([call("append", line="a"), "Done."]), tools=[append])
+    world.workspace.rmdir()
+    async with Worker(agent, grace=0):
+        run = (await send()).run
+        await until(lambda: lacks_workspace(run))
+    world.workspace.mkdir()
+    await (run._begin_restore(1, files=False) if command == "restore" else getattr(run, command)())
+
+    async def commit(*args):
+        await until(lambda: stepped)
+        return await real_commit(*args)
+
+    async def carry_out(*args):
+        stepped.append(cursor := await real_step(*args))
+        return cursor
+
+    stepped, real_commit, real_step = [], definitions._commit, definitions._carry_out
+    monkeypatch.setattr(definitions, "_commit", commit)
+    monkeypatch.setattr(definitions, "_carry_out", carry_out)
+    async with Worker(agent, grace=0):
+        await until(lambda: stepped)
+        await until_state(run, "paused", "cancelled")
+    assert world.lines() == []
+    world.check(run)

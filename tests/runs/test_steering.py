@@ -392,7 +392,7 @@ async def test_commands_from_temporal_and_from_a_client_keep_their_order(world, 
 
 
 async def test_a_full_worker_shows_the_wait_and_still_takes_commands(world, serve, send, monkeypatch):
-    monkeypatch.setattr("outlast.activities.host.STEPS_AT_ONCE", 1)
+    monkeypatch.setenv("OUTLAST_WORKER_SLOTS", "1")
     await serve([[call("look", line="a", gate="never")] * 2], tools=[look])
     turn = await send()
 

@@ -1,6 +1,7 @@
 """Regions: what goes into one, what each kind lets go of, and how one reads to the model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 from outlast.core.change import Change, text_entry
 from outlast.core.settings import Taint
@@ -12,6 +13,7 @@ _DEFAULT_SHARE = 0.1
 _KEPT_BY_EVICTION = 0.7
 """Evicting more than is needed keeps the start of the conversation, and the provider's cache, the same for longer."""
 _NEVER_EVICTED = ("pinned", "keyed", "checklist")
+_TOKENS: Callable[[Entry], int] = attrgetter("tokens")
 
 Group = tuple[Entry, ...]
 
@@ -23,7 +25,7 @@ def budget_of(region: RegionSpec, window: int, default: int | None = None) -> in
 
 
 def size_of(entries: Sequence[Entry]) -> int:
-    return sum(entry.tokens for entry in entries)
+    return sum(map(_TOKENS, entries))
 
 
 def visible(spec: AgentSpec, stage: str) -> list[str]:

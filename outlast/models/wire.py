@@ -122,12 +122,12 @@ class Wire(ABC):
 
     def conversation(self, request: ModelRequest) -> Iterator[Encoded]:
         """Every reply follows a message or a result, and one is due: servers refuse or misread anything else."""
-        due = False
+        due, known = False, self._cache.get
         for message in request.messages:
-            if message.role == "assistant" and not due:
+            if (is_reply := message.role == "assistant") and not due:
                 yield self._cached(_CONTINUE).encoded
-            yield self._cached(message).encoded
-            due = message.role != "assistant"
+            yield (known(id(message)) or self._cached(message)).encoded
+            due = not is_reply
         if not due:
             yield self._cached(_CONTINUE).encoded
 

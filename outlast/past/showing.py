@@ -106,7 +106,8 @@ class Difference(_Report):
     """Dispatched between the two."""
 
 
-def show(stored: StoredRun, version: int) -> Shown:
+def show(stored: StoredRun, version: int, *, whole: bool = True) -> Shown:
+    """Unless `whole`, the entries and tasks are left out, which grow with the run."""
     state = stored.checkpoints.load_at(version).state
     head, position = state.head, state.head.position
     spec = stored.spec(position.spec) if position.spec else AgentSpec(name="", models=())
@@ -121,7 +122,7 @@ def show(stored: StoredRun, version: int) -> Shown:
                 tokens=sum(entry.tokens for entry in entries),
                 max_tokens=region.max_tokens or int(share or 0) or None,
                 taint=position.region_taints.get(name, "public"),
-                entries=tuple(map(_shown, entries)),
+                entries=tuple(map(_shown, entries)) if whole else (),
             )
         )
     return Shown(
@@ -132,7 +133,7 @@ def show(stored: StoredRun, version: int) -> Shown:
         spent=head.spent,
         has_files=bool(position.files),
         window=turn.window if (turn := head.turn) and turn.model_calls and not turn.harness else None,
-        tasks=tuple(_tasks(state).values()),
+        tasks=tuple(_tasks(state).values()) if whole else (),
         regions=tuple(regions),
     )
 

@@ -9,6 +9,8 @@ from outlast.client.operations import Pollers
 from outlast.client.restoring import Restoring, begin_fork
 from outlast.core.events import Restored
 from outlast.errors import OutlastError
+from outlast.past import showing
+from outlast.past.choosing import choose
 from outlast.past.listing import CheckpointInfo
 from outlast.past.showing import Difference, Shown
 from outlast.store.base import off_loop
@@ -43,14 +45,11 @@ async def checkpoints(
 
 @router.get("/runs/{run}/show", response_model=Shown)
 async def show(
-    run: TheRun, at: _Spec = "latest", entries: Annotated[bool, Query(description="What the regions hold.")] = True
+    run: TheRun, at: _Spec = "latest", entries: Annotated[bool, Query(description="List entries and tasks.")] = True
 ) -> Json:
     """The run's state at a checkpoint."""
-    shown = await run.show(at)
-    if not entries:
-        regions = tuple(region.model_copy(update={"entries": ()}) for region in shown.regions)
-        shown = shown.model_copy(update={"regions": regions})
-    return Json(shown.plain())
+    stored = await run._stored()
+    return await off_loop(lambda: Json(showing.show(stored, choose(stored, at), whole=entries).plain()))
 
 
 @router.get("/runs/{run}/diff", response_model=Difference)

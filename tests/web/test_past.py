@@ -30,6 +30,7 @@ async def test_checkpoints_are_paged_shown_and_compared(api, client, serve, star
     assert shown["regions"][-1]["entries"][-1]["text"] == "One."
     brief = (await api.get(f"{run}/show?at=turn:1&entries=false")).json()
     assert brief["regions"] == [each | {"entries": []} for each in shown["regions"]]
+    assert shown["tasks"] and not brief["tasks"]
     assert [each["arguments"] for each in (await api.get(f"{run}/diff?since=turn:1")).json()["writes"]] == [
         {"line": "b"}
     ]

@@ -96,7 +96,7 @@ async def test_each_question_stall_and_end_is_told_once_and_a_childs_through_its
         raise ConnectionError
 
     script = [call("append", line="a"), call("look", line="x", gate="go"), "Helped."]
-    fields = {"tools": [append, look], "approvals": {"append": "ask"}, "recovery": {"stall_after": 0.2}}
+    fields = {"tools": [append, look], "approvals": {"append": "ask"}, "recovery": {"stall_after": 1}}
     helper = Agent(name="helper", description="Helps.", model=ScriptedModel(script), **fields)
     await serve([call("helper", task="Help."), call("pay"), "x" * 9000], tools=[helper, pay])
     turn = await send(labels={"team": "billing"})
@@ -210,7 +210,7 @@ async def test_a_stalled_model_and_a_parked_run_are_told(world, receiver, serve,
             await asyncio.Event().wait()
         return call("ask_user", question="?")
 
-    worker = await serve(model, tools=["ask_user"], recovery={"stall_after": 0.2})
+    worker = await serve(model, tools=["ask_user"], recovery={"stall_after": 1})
     turn = await send()
     assert (await receiver.until("run.stalled"))[0]["kind"] == "model_call"
     await until_state(turn.run, "waiting_input")

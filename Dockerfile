@@ -4,7 +4,7 @@ ENV PYTHONUNBUFFERED=1 OUTLAST_HOME=/var/lib/outlast OUTLAST_WORKSPACE_ROOT=/wor
 
 COPY pyproject.toml README.md /src/
 COPY outlast /src/outlast
-RUN pip install --no-cache-dir "/src[postgres,s3]" && rm -r /src
+RUN pip install --no-cache-dir "/src[postgres,s3,web]" && rm -r /src
 
 # A new volume takes its owner and mode from the folder that it is mounted on.
 RUN useradd --create-home --uid 1000 outlast \

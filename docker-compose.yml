@@ -22,6 +22,9 @@ services:
       - --sqlite-pragma=synchronous=FULL
       - --dynamic-config-value=system.enableActivityEagerExecution=true
       - --dynamic-config-value=history.transferProcessorMaxPollRPS=10000
+      - --dynamic-config-value=matching.longPollExpirationInterval="8s"
+      - --dynamic-config-value=history.transferProcessorEnsureCloseBeforeDelete=false
+      - --dynamic-config-value=matching.enableFairness=true
       - --dynamic-config-value=frontend.enableServerVersionCheck=false
       - --search-attribute=OutlastAgent=Keyword
       - --search-attribute=OutlastState=Keyword

@@ -10,7 +10,6 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from outlast.activities.host import Host, WrongWorkerError
-from outlast.agent.tables import known_keys
 from outlast.client.priority import with_priority
 from outlast.client.records import check_same, new_record
 from outlast.client.sending import earlier_sending, make_command
@@ -74,8 +73,12 @@ def _read(request: Any) -> dict[str, Any]:
         given = {key: value for key, value in clean_json(request).items() if value is not None}
     except ValueError as error:
         raise UsageError(f"In the workflow's input, {error}.") from None
-    given = known_keys(given, _KEYS, "input")
+    given = {key.strip().lower().replace("-", "_"): value for key, value in given.items()}
     for key, value in given.items():
+        if key not in _KEYS:
+            raise UsageError(
+                f"`input.{one_line(key, 60)}`: unknown key. Use {', '.join(_KEYS)}; the rest is the worker's to say."
+            )
         if not isinstance(value, _KEYS[key][0]):
             raise UsageError(f"`input.{key}`: must be {_KEYS[key][1]}.")
     if "message" not in given:

@@ -13,9 +13,11 @@ import sys
 import tomllib
 from pathlib import Path
 
+import pytest
 import yaml
 
 from outlast import Client
+from outlast.server.process import _FLAGS
 from tests.deploy.ports import get
 from tests.support.mock_model import MockModel, call
 from tests.support.stores import PASSWORD, free_ports
@@ -39,6 +41,12 @@ def test_images_are_pinned_ports_are_on_loopback_and_every_lasting_service_has_a
     assert instructions("HEALTHCHECK") and instructions("USER") == ["1000:1000"]
 
 
+def test_its_temporal_has_the_local_servers_settings():
+    flags = set(map("=".join, zip(_FLAGS[::2], _FLAGS[1::2], strict=True)))
+    tuning = {each for each in flags if each.startswith(("--dynamic", "--sqlite", "--search"))}
+    assert tuning and tuning - set(SERVICES["temporal"]["command"]) == set()
+
+
 def test_the_image_is_sent_what_it_copies_and_installs_extras_that_exist():
     sent = {line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")}
     copied = {source for each in instructions("COPY") for source in each.split()[:-1]}
@@ -48,6 +56,7 @@ def test_the_image_is_sent_what_it_copies_and_installs_extras_that_exist():
     assert "postgres" in extras and extras <= offered.keys()
 
 
+@pytest.mark.timeout(400)
 async def test_the_stack_serves_a_run_through_the_stop_of_a_worker(bare, postgres, temporal_bin, monkeypatch):
     grpc, ui, *healths = free_ports(2 + SERVICES["worker"]["deploy"]["replicas"])
     programs = {"temporal": temporal_bin, "python": sys.executable, "pg_isready": postgres.bin / "pg_isready"}

@@ -1,6 +1,8 @@
 """What an operator sets on a worker: slots, its cache, a workspace root and health endpoints. And runs' priorities."""
 
 import asyncio
+import subprocess
+import sys
 import threading
 from collections import Counter
 
@@ -11,8 +13,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from outlast import Agent, OutlastError, TurnError, UsageError, Worker, local
 from outlast.activities.slots import Slots
-from outlast.cli import running
-from outlast.cli.parser import parse
 from outlast.client.priority import with_priority
 from outlast.core.state import RunRecord
 from outlast.errors import StoreError
@@ -127,7 +127,8 @@ async def test_priority_reaches_every_execution_sub_agent_and_fork(world, client
 
 async def test_start_sets_a_priority_and_run_leaves_the_health_port_alone(world, own, monkeypatch):
     async def outlast(*argv):
-        return await getattr(running, argv[0])(parse(list(map(str, argv))))
+        process = world.spawn(sys.executable, "-m", "outlast", *argv, stdout=subprocess.DEVNULL)
+        return await asyncio.to_thread(process.wait)
 
     assert await outlast("start", world.name, "Go.", "--id", world.name, "--priority=2", "--fairness-key=acme") == 0
     priority = (await own.get_workflow_handle(world.name).describe()).raw_info.priority

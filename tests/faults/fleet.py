@@ -19,6 +19,7 @@ from outlast.server.process import ensure_server, stop_server
 from outlast.store.base import open_store
 from tests.faults.agents import SHELL_SCRIPT
 from tests.faults.ledger import Ledger, Line
+from tests.support.stores import S3, Postgres
 from tests.support.world import ROOT, until
 
 
@@ -79,6 +80,9 @@ class Fleet:
             "FAULT_TRAPS": str(self.traps),
         }
         async with AsyncExitStack() as stack:
+            if kind := {"postgres": Postgres, "s3": S3}.get(env.get("TEST_STORE")):
+                env = {name: value for name, value in env.items() if not name.startswith("AWS_")}
+                env["OUTLAST_STORE"] = stack.enter_context(kind()).new_store()
             stack.enter_context(patch.dict(os.environ, env, clear=True))
             stack.callback(stop_server, self.home)
             pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE, "start_new_session": True}

@@ -102,13 +102,18 @@ async def ready_workspace(host: Host, run: OpenRun, step: Step, waiting: Waiting
         )
 
 
-async def restore_files(host: Host, run: OpenRun, target: str, token: str, waiting: Waiting) -> PutBack:
-    """Put snapshot `target` back. The caller then stores the report's `snapshot` as the run's."""
+async def restore_files(host: Host, run: OpenRun, target: str, token: str, waiting: Waiting) -> PutBack | None:
+    """Put snapshot `target` back. The caller then stores the report's `snapshot` as the run's.
+
+    None if the restore whose id is `token` is over: the run may have gone on, and changed files since.
+    """
     async with run.files.lock:
         with waiting("the workspace to be put back"):
             with suppress(DamagedError):  # It only serves the undo, and the target may be sound.
                 await _catch_up(host, run)
-            state = run.journal.state
+            state = await run.journal.refresh()
+            if state.head.restoring is None or state.head.restoring.command.id != token:
+                return None
             given = {"current": state.head.position.files, "version": state.version, "token": token}
             try:
                 report = await _apart(snapshots.put_back, host, run, target, secrets=run.secrets(), **given)

@@ -136,6 +136,10 @@ class Host:
 
     async def open(self, run_id: str, uid: str, version: int = 0) -> OpenRun:
         """The run, at `version` or later."""
+        # Between two executions, the run may have been deleted and imported from an older export.
+        known = None if version or uid in self.jobs else self._runs.get(uid)
+        if known and not await off_loop(known.stored.checkpoints.holds, known.journal.tip):
+            self.forget(uid)
         run = self._runs.get(uid) or await self.find(run_id, uid)
         self._runs[uid] = run
         self._runs.move_to_end(uid)

@@ -12,10 +12,10 @@ from outlast.core.events import FilesRestored
 from outlast.core.restoring import FORK, Since, abandon_restore, end_dangling, finish_restore, rewind
 from outlast.core.state import RunRecord
 from outlast.errors import DamagedError, UsageError
-from outlast.past.mending import plan_mend
+from outlast.past.mending import interrupt_children, plan_mend
 from outlast.past.since import read_since
 from outlast.past.targets import files_at, hold_target, source_of
-from outlast.snapshots import SnapshotError
+from outlast.snapshots import HalfPutBackError, SnapshotError
 from outlast.store.base import off_loop
 from outlast.store.envelope import BrokenError
 from outlast.store.journal import Journal, insist
@@ -82,15 +82,21 @@ def _give_up(stored: StoredRun, since: Since) -> None:
         stored.checkpoints.layout.give_up(version)
 
 
-async def _put_files_back(host: Host, run: OpenRun, command: Command, pulse: Pulse) -> tuple[FilesRestored, str]:
+async def _put_files_back(host: Host, run: OpenRun, command: Command, pulse: Pulse) -> tuple[FilesRestored | None, str]:
+    def keep_what_was_there(change: Change, saved: str) -> None:
+        change.head.position.files = saved
+
     pulse.phase = "restoring files"
     target = await insist(lambda: files_at(source_of(run.stored, command), command.version), waiting=pulse.waiting_on)
-    done = await restore_files(host, run, target, command.id, pulse.waiting_on)
-
-    def keep_what_was_there(change: Change) -> None:
-        change.head.position.files = done.saved
-
-    await _store(run, command, keep_what_was_there, pulse)
+    try:
+        done = await restore_files(host, run, target, command.id, pulse.waiting_on)
+    except HalfPutBackError as error:
+        await _store(run, command, partial(keep_what_was_there, saved=error.saved), pulse)
+        undo = f"outlast restore {run.record.run} --to {run.journal.state.version} --files"
+        raise SnapshotError(f"{error} Some files may have been changed; `{undo}` undoes that.") from None
+    if done is None:
+        return None, ""
+    await _store(run, command, partial(keep_what_was_there, saved=done.saved), pulse)
     left = dict(list(done.left.items())[:50])
     files = FilesRestored(
         written=len(done.written), removed=len(done.removed), left=left, has_commits=done.commits_made
@@ -105,10 +111,15 @@ async def mend(host: Host, run: OpenRun, seen_version: int, error: DamagedError)
     except BrokenError:
         raise error from None
     await off_loop(_give_up, run.stored, plan.since)
+    for child in await off_loop(interrupt_children, run.stored):
+        await host.wake(child)
 
     def rule(change: Change) -> None:
         if change.base is plan.tip.state:
             end_dangling(change, plan.log)
+            for message in plan.lost_messages:
+                reason = "the run was damaged before the model saw the message"
+                change.emit("command.failed", command=message, command_type="send", reason=reason)
             rewind(change, Source(plan.sound), plan.since, with_files=False)
             change.head.continues = False
 

@@ -4,6 +4,7 @@ import asyncio
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from outlast.client.backend import Backend
@@ -92,7 +93,7 @@ async def begin_fork(
     if old.parent:
         raise UsageError(f"Run {old.run} is a sub-agent's, and cannot stand alone. Fork {old.parent.run}.")
     fresh = new_record(old.agent if agent is None else agent.strip(), run, old.task_queue, workspace, None, None)
-    if files and (workspace is None or _is_same_place(fresh.workspace, old.workspace)):
+    if files and (workspace is None or _holds(fresh.workspace, old.workspace)):
         raise UsageError(f"A fork with files needs a workspace of its own, or it would overwrite that of {old.run}.")
     command = make_command("restore", FORK, by, to=str(to).strip() or " ", files=files, why=why)
     version = await off_loop(lambda: usable(stored, to, files=files, is_fork=True))
@@ -115,8 +116,8 @@ async def begin_fork(
     return Restoring(backend, fork, FORK, 0)
 
 
-def _is_same_place(one: str | None, other: str | None) -> bool:
-    return bool(one and other) and os.path.realpath(one or "") == os.path.realpath(other or "")
+def _holds(outer: str | None, inner: str | None) -> bool:
+    return bool(outer and inner and Path(os.path.realpath(inner)).is_relative_to(os.path.realpath(outer)))
 
 
 def _is_same_fork(found: RunRecord, wanted: RunRecord) -> bool:

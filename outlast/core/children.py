@@ -5,6 +5,7 @@ checkpoint. Creating it again is therefore harmless, and no child is started twi
 """
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -17,7 +18,7 @@ from outlast.core.events import Pending, shown_arguments
 from outlast.core.regions import put
 from outlast.core.settings import Taint, highest
 from outlast.core.spec import CONVERSATION, FanOut
-from outlast.core.state import ITEMS, PARENT_STOP, Child, Fan, Parent, State, Stop
+from outlast.core.state import ITEMS, PARENT_STOP, Child, Entry, Fan, Parent, State, Stop
 from outlast.core.text import clip, parse_arguments
 
 MAX_ITEMS = 10_000
@@ -187,13 +188,10 @@ def _merge(change: Change, fan: Fan, spec: FanOut, child: Child, outcome: Outcom
     items, held = regions[ITEMS], regions.get(spec.into, ())
     item = clip(items[at].message.text, 200)
     if is_done:
-        regions[ITEMS] = (*items[:at], items[at].model_copy(update={"done": True}), *items[at + 1 :])
+        _mark_done(change, at)
     change.head.position.has_cut_output |= outcome.is_cut
     fan.failed += outcome.is_error
-    key, kind = (
-        f"{item} ({at + 1})" if any(entry.key == item for entry in held) else item,
-        change.spec.region(spec.into).kind,
-    )
+    key, kind = _key_for(item, at, held), change.spec.region(spec.into).kind
     # A keyed region takes them all, since the model can page through it.
     if spec.into == CONVERSATION or put(
         change, spec.into, text, key=key, taint=outcome.taint, force=kind == "keyed", unseen=held
@@ -203,6 +201,27 @@ def _merge(change: Change, fan: Fan, spec: FanOut, child: Child, outcome: Outcom
         fan.error = f"{spec.agent} failed on {item}: {clip(text, 1000)}"
         change.raise_taint(CONVERSATION, outcome.taint)
         stop_children(change, Stop(status="cancelled", reason="fan_out", detail="Another item failed."))
+
+
+def close_item(change: Change, at: int, text: str, taint: Taint) -> None:
+    """Give an item its result outside any turn, so that the fan-out goes on without starting it again."""
+    spec, regions = change.stage.fan_out, change.state.regions
+    assert spec is not None
+    item = clip(regions[ITEMS][at].message.text, 200)
+    _mark_done(change, at)
+    if spec.into == CONVERSATION:
+        change.add(text_entry(f"[The result for {item}:]\n{text}"), taint=taint)
+    else:
+        change.add(text_entry(text, key=_key_for(item, at, regions.get(spec.into, ()))), spec.into, taint=taint)
+
+
+def _mark_done(change: Change, at: int) -> None:
+    items = change.state.regions[ITEMS]
+    change.state.regions[ITEMS] = (*items[:at], items[at].model_copy(update={"done": True}), *items[at + 1 :])
+
+
+def _key_for(item: str, at: int, held: Sequence[Entry]) -> str:
+    return f"{item} ({at + 1})" if any(entry.key == item for entry in held) else item
 
 
 def stop_children(change: Change, stop: Stop) -> None:

@@ -21,6 +21,7 @@ def lay_over(change: Change) -> tuple[str, ...]:
     if position.stage not in (spec.stages or (spec.entry,)):
         skipped += [f"stage {position.stage}"] if position.spec else []
         position.stage = spec.entry
+        regions.pop(ITEMS, None)
     if not spec.stage(position.stage).fan_out:
         regions.pop(ITEMS, None)
     for name, entries in list(regions.items()):

@@ -4,13 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from outlast.core.change import Change, Source
+from outlast.core.children import close_item
 from outlast.core.content import Message, Text, ToolResult
 from outlast.core.cursor import call_label
 from outlast.core.events import Event, FilesRestored, Restored, Write
 from outlast.core.overlay import lay_over
-from outlast.core.settings import Taint
+from outlast.core.settings import Taint, highest
 from outlast.core.spec import CONVERSATION
-from outlast.core.state import Ending, Entry, State
+from outlast.core.state import ITEMS, Ending, Entry, State
+from outlast.core.steering import fail_queued
 from outlast.core.tokens import tokens_of
 from outlast.core.turns import advance
 
@@ -31,6 +33,12 @@ class Since:
     taints: dict[str, Taint] = field(default_factory=dict)
     """The levels to which those results raised their regions."""
     has_cut_output: bool = False
+    items: dict[str, str] = field(default_factory=dict)
+    """For each child that was at work on a fan-out's item then: its result."""
+    items_begun: int = 0
+    """Where there is damage: how many more items have been begun."""
+    shown: Taint = "public"
+    """The highest level that the model has been shown since."""
     writes: list[Write] = field(default_factory=list)
     damaged: list[int] = field(default_factory=list)
     may_go_on: bool = False
@@ -69,7 +77,9 @@ def finish_restore(change: Change, source: Source, since: Since, files: FilesRes
         kept_conversation=kept,
     )
     change.emit("run.restored", restored=restored, by=command.by, detail=command.why, command=command.id)
-    if not restoring.is_resumed:
+    if restoring.stopped_as:
+        head.ending, head.continues = Ending(status=restoring.stopped_as), False
+    elif not restoring.is_resumed:
         if not head.paused:
             change.emit("input.requested", kind="pause", reason="restored", by=command.by, command=command.id)
         head.paused = head.is_restored = True
@@ -80,8 +90,9 @@ def abandon_restore(change: Change, reason: str) -> None:
     head = change.head
     assert head.restoring is not None
     change.emit("command.failed", command=head.restoring.command.id, command_type="restore", reason=reason)
+    fail_queued(change, "not restored")  # They were written for another context than this one.
     head.restoring, head.ending = None, head.ending or Ending(status="failed", error=f"{reason}.")
-    advance(change)
+    head.continues &= head.paused
 
 
 def rewind(change: Change, source: Source, since: Since, *, with_files: bool) -> tuple[str, ...]:
@@ -101,12 +112,30 @@ def rewind(change: Change, source: Source, since: Since, *, with_files: bool) ->
     if old.calls and not old.has_harness:
         _answer_open_calls(change, old, since, with_files)
     if since.damaged:  # The model would otherwise do again, unawares, what the lost checkpoints recorded.
+        change.raise_taint(CONVERSATION, since.shown if since.writes else "public")  # It wrote their arguments.
         known = "".join(f"\n- {call_label(each.tool, each.arguments, 200)}" for each in since.writes[-50:])
         head.notes.append(
             "[The record of what you did after this point is damaged. Some of it may have taken effect: check before "
             f"you repeat anything.{' These calls are known to have been made:' if known else ''}{known}]"
         )
-    return lay_over(change)
+    skipped = lay_over(change)
+    if ITEMS in change.state.regions:
+        _answer_open_items(change, old, since, with_files)
+    return skipped
+
+
+def _answer_open_items(change: Change, old: State, since: Since, with_files: bool) -> None:
+    """A fan-out's item that was at work is a call like any other, except that no model decides to repeat it."""
+    if (turn := old.head.turn) is None or (fan := turn.visit.fan) is None:
+        return
+    position, items = change.head.position, old.regions[ITEMS]
+    results = {child.item: since.items.get(child_id, _UNKNOWN) for child_id, child in turn.children.items()}
+    to_come = [at for at in range(fan.started, len(items)) if not items[at].done]
+    results |= dict.fromkeys(to_come[: since.items_begun], _UNKNOWN)
+    taint = highest(position.taint, since.shown if since.damaged else "public", *position.region_taints.values())
+    for at, text in results.items():
+        close_item(change, at, text + _FILES_UNDONE * with_files, taint)
+    position.has_cut_output |= since.has_cut_output
 
 
 def _answer_open_calls(change: Change, old: State, since: Since, with_files: bool) -> None:
@@ -123,6 +152,8 @@ def _answer_open_calls(change: Change, old: State, since: Since, with_files: boo
         result = ToolResult(call=call_id, content=(Text(text=text),), is_error=True)
         answered[call_id] = Entry(message=Message(role="tool", parts=(result,)))
         for region, entry in since.results.get(call_id, ()):
+            if since.damaged and (tool := change.spec.tool(call.tool)):  # The checkpoint that raised it may be lost.
+                change.raise_taint(region, highest(tool.returns, since.shown if tool.is_agent else "public"))
             if found := result_in(entry):
                 result, answered[call_id] = found, entry
             else:

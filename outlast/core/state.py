@@ -287,8 +287,9 @@ class Restoring(Editable):
 
     command: Command
     began_ms: int
-    has_saved_files: bool = False
     is_resumed: bool = False
+    stopped_as: EndStatus | None = None
+    """Set if the run was stopped meanwhile, so that it ends rather than waits."""
 
 
 class Head(Editable):

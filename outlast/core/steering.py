@@ -82,9 +82,8 @@ def _obey(change: Change, command: Command) -> None:
                 _unpause(change, command)
         case "interrupt" | "cancel":
             _stop(change, command)
-        case "pause" if not change.head.paused:
-            change.head.paused = True
-            change.emit("input.requested", kind="pause", by=command.by, detail=command.why, command=command.id)
+        case "pause":
+            _pause(change, command)
         case "resume":
             _unpause(change, command)
         case "restore":
@@ -97,13 +96,13 @@ def _begin_restore(change: Change, command: Command) -> None:
     if head.restoring:
         _fail(change, command.id, command.type, "another restore is under way")
         return
-    _fail_queued(change, "restored")
+    fail_queued(change, "restored")
     head.restoring = Restoring(command=command, began_ms=change.now_ms)
     if head.turn and not (head.turn.stop and head.turn.stop.at_once):
         head.turn.stop = Stop(status="interrupted", reason="restored", detail=command.why, by=command.by, at_once=True)
 
 
-def _fail_queued(change: Change, how: str) -> None:
+def fail_queued(change: Change, how: str) -> None:
     for message_id in change.head.queue:
         _fail(change, message_id, "send", f"the run was {how} before the model saw the message")
     change.head.queue = {}
@@ -188,9 +187,17 @@ def _said_outcome(command: Command) -> Outcome | None:
     return None
 
 
+def _pause(change: Change, command: Command) -> None:
+    if change.head.restoring:  # The end of the open turn withdraws a pause, so the restore has to make it again.
+        change.head.restoring.is_resumed = False
+    if not change.head.paused:
+        change.head.paused = True
+        change.emit("input.requested", kind="pause", by=command.by, detail=command.why, command=command.id)
+
+
 def _unpause(change: Change, command: Command) -> None:
     if change.head.restoring:
-        change.head.restoring.is_resumed = command.type in ("send", "resume")
+        change.head.restoring.is_resumed, change.head.restoring.stopped_as = command.type in ("send", "resume"), None
     if change.head.paused:
         change.head.paused = change.head.is_restored = False
         change.emit(
@@ -200,14 +207,18 @@ def _unpause(change: Change, command: Command) -> None:
 
 def _stop(change: Change, command: Command) -> None:
     head = change.head
-    if head.turn is None and (command.type == "interrupt" or (head.ending and not (head.queue or head.is_restored))):
+    # A parent waits for its child to end, so its interrupt leaves no pause or queued message behind either.
+    is_final = command.type == "cancel" or bool(change.record.parent and command.id.startswith(PARENT_STOP))
+    has_ended = head.ending and not (head.queue or head.is_restored or head.restoring)
+    if head.turn is None and (has_ended or not is_final):
         _fail(change, command.id, command.type, "no turn is open")
         return
     _unpause(change, command)
     status: EndStatus = "cancelled" if command.type == "cancel" else "interrupted"
-    # A child's queued message would start a turn that its parent no longer waits for.
-    if command.type == "cancel" or (change.record.parent and command.id.startswith(PARENT_STOP)):
-        _fail_queued(change, status)
+    if is_final:
+        fail_queued(change, status)
+        if head.restoring:
+            head.restoring.stopped_as = status
     if head.turn is None:
         head.ending, head.continues = Ending(status=status), False
     elif command.type == "cancel" or not (head.turn.stop and head.turn.stop.at_once):

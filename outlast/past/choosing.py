@@ -14,14 +14,14 @@ _FORMS = "latest, fullest, N, specific:N, turn:N or timestamp:2026-01-31T14:30"
 
 
 def choose(stored: StoredRun, spec: int | str) -> int:
-    """A version that has not been pruned."""
+    """A version that has not been pruned, unless damage has left no other."""
     kind, _, value = (part.strip() for part in str(spec).partition(":"))
     kind, run, newest = kind.lower(), stored.record.run, stored.checkpoints.newest_version()
     if not newest:
         raise UsageError(f"Run {run} has no checkpoint yet. `outlast status {run}` says what it waits for.")
     if not value and kind == "latest":
-        version = newest_sound(stored, newest)
-    elif not value and kind == "fullest":
+        return newest_sound(stored, newest)
+    if not value and kind == "fullest":
         ranks = ((each.header.summary.tasks.completed, each.header.version) for each in kept(stored))
         version = max(ranks, default=(0, newest))[1]
     elif kind == "timestamp":

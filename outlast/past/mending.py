@@ -1,14 +1,20 @@
 """A stand-in for a newest state that cannot be loaded, from which a restore can go on."""
 
 import json
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 
+from outlast.core.commands import Command
 from outlast.core.events import Event
 from outlast.core.restoring import Since
-from outlast.core.state import Head, State
+from outlast.core.state import PARENT_STOP, Head, State
+from outlast.errors import DamagedError
 from outlast.past.choosing import newest_sound
+from outlast.past.references import children_of
 from outlast.past.since import read_since
 from outlast.store.checkpoint import LINK_CHARS, Tip
+from outlast.store.glance import glance
 from outlast.store.runs import StoredRun
 
 _UNSEEN = 1000
@@ -23,6 +29,8 @@ class Mend:
     sound: State
     since: Since
     log: list[Event]
+    lost_messages: list[str]
+    """Accepted after the sound state, and neither shown to the model nor failed."""
 
 
 def plan_mend(stored: StoredRun, seen_version: int) -> Mend:
@@ -32,8 +40,9 @@ def plan_mend(stored: StoredRun, seen_version: int) -> Mend:
     since = read_since(stored, sound.state, last)
     head = sound.state.head.model_dump(mode="json", exclude={"turn", "restoring", "position"})
     applied, log, link, readable = list(sound.state.applied), list[Event](), "", 0
+    queued: list[str] = []
     for each in checkpoints.between(0, last, []):
-        log += [event for event in each.events(stored.record) if event.type != "command.failed"]
+        log += each.events(stored.record)
         link, readable = each.checksum[:LINK_CHARS], each.header.version
         if readable > sound.state.version:  # A patch holds whole values, so it says something even out of its chain.
             delta = json.loads(each.delta_json)
@@ -41,11 +50,27 @@ def plan_mend(stored: StoredRun, seen_version: int) -> Mend:
             head |= {name: patch[name] for name in _COUNTERS if patch.get(name)}
             head["spent"] |= {name: amount for name, amount in (patch.get("spent") or {}).items() if amount}
             applied += delta.get("applied", ())
+            queued += [command for command, message in (patch.get("queue") or {}).items() if message]
     mended = Head.model_validate(head)
     mended.events += _UNSEEN * (last - readable)
     mended.steps += _UNSEEN * len(since.damaged)
     mended.tickets += _UNSEEN * len(since.damaged)
-    shown = {said.command for event in log for said in event.messages or ()}
-    mended.queue = {command: queued for command, queued in mended.queue.items() if command not in shown}
+    settled: set[str | None] = {said.command for event in log for said in event.messages or ()}
+    settled |= {event.command for event in log if event.type == "command.failed"}
+    mended.queue = {command: message for command, message in mended.queue.items() if command not in settled}
+    lost = [command for command in dict.fromkeys(queued) if command not in settled and command not in mended.queue]
     state = State(last, mended, {}, tuple(dict.fromkeys(applied)))
-    return Mend(Tip(state, link if readable == last else ""), sound.state, since, log)
+    return Mend(Tip(state, link if readable == last else ""), sound.state, since, log, lost)
+
+
+def interrupt_children(stored: StoredRun) -> list[str]:
+    """The mended run has no turn, so nothing else would stop or wait for them. Returns their ids."""
+    at_work = []
+    for child in children_of(stored):
+        with suppress(DamagedError):
+            if not glance(child).summary.is_terminal:
+                why = "The parent's checkpoints are damaged."
+                stop = Command(id=f"{PARENT_STOP}damaged", type="interrupt", why=why, sent_ns=time.time_ns())
+                child.put_command(stop)
+                at_work.append(child.record.run)
+    return at_work

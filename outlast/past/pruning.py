@@ -7,10 +7,11 @@ from outlast import snapshots
 from outlast.core.base import MIB, Value
 from outlast.errors import UsageError
 from outlast.past.references import References, forks_of
+from outlast.past.targets import files_at
 from outlast.snapshots.packs import prefix_of
 from outlast.store.archive import Archive
 from outlast.store.envelope import BrokenError
-from outlast.store.layout import number_in
+from outlast.store.layout import DELETED, number_in
 from outlast.store.runs import StoredRun
 
 _PACK_VERSIONS = 1024
@@ -38,11 +39,15 @@ def prune(stored: StoredRun, keep: int) -> Pruned:
     if floor > was:
         stored.checkpoints.load_at(newest)  # If that is damaged, an older one is the only way on.
         layout.raise_floor(floor)
-    freed_bytes = _pack(stored, floor)
+    try:
+        freed_bytes = _pack(stored, floor)
+    finally:
+        if layout.floor() == DELETED and not store.keys(layout.incrementals, 1):
+            layout.erase()  # A delete has overtaken this, and could not know of what was packed since.
     # The newest full checkpoint below the floor stays, since the oldest kept versions load from it.
     freed_bytes += _remove(stored, [key for key in store.keys(layout.fulls) if number_in(key) <= floor][1:])
     freed_bytes += _collect_files(stored, floor)
-    store.delete(store.keys(layout.floors)[1:])
+    store.delete([key for key in store.keys(layout.floors) if key != layout.tombstone][1:])
     return Pruned(run=stored.record.run, pruned=floor - was, oldest=floor, bytes_freed=max(freed_bytes, 0))
 
 
@@ -81,7 +86,8 @@ def _collect_files(stored: StoredRun, floor: int) -> int:
         stored.store.delete([key for holder, _, key in pins if holder in done])
         if stored.store.keys(prefix_of(stored.record.uid), 1):
             for version in {floor, *forked, *restoring}:
-                needed.snapshots.add(checkpoints.load_at(version).state.head.position.files)
+                with suppress(UsageError):  # It has none.
+                    needed.snapshots.add(files_at(stored, version))
             needed.add_changes(checkpoints.between(floor, newest.version))
             return snapshots.collect(stored.store, stored.record, needed.snapshots, floor)
     return 0

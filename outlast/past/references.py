@@ -57,8 +57,12 @@ def family_of(stored: StoredRun) -> list[StoredRun]:
     """The run, then its sub-agents' runs at every depth."""
     family = [stored]
     for each in family:
-        for key in stored.store.keys(f"{RECORDS}{each.record.run[:160]}."):
-            found = StoredRun.find(stored.store, key.removeprefix(RECORDS))
-            if found and found.record.parent and found.record.parent.run == each.record.run:
-                family.append(found)
+        family.extend(children_of(each))
     return family
+
+
+def children_of(stored: StoredRun) -> Iterator[StoredRun]:
+    for key in stored.store.keys(f"{RECORDS}{stored.record.run[:160]}."):
+        found = StoredRun.find(stored.store, key.removeprefix(RECORDS))
+        if found and found.record.parent and found.record.parent.run == stored.record.run:
+            yield found

@@ -42,7 +42,9 @@ def hold_target(stored: StoredRun, command: Command) -> int:
     if held := [version for each, version, _ in layout.pins() if each == holder and version == command.version]:
         return held[0]
     version = usable(source, command.version or command.to, files=command.files, is_fork=source is not stored)
-    if not layout.pin(version, holder):
+    # Prune takes only a version's files for good. Where damage has left no newer state, the rest is the way on.
+    is_last_resort = source is stored and not command.files and command.to.strip().lower() == "latest"
+    if not layout.pin(version, holder, if_pruned=is_last_resort):
         source.checkpoints.newest_version()
         raise pruned(source, version)
     return version

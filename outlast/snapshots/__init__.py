@@ -5,12 +5,13 @@ what its parent refers to, and to packs that it wrote itself under fresh keys. S
 """
 
 from outlast.snapshots.copies import catch_up, is_behind
-from outlast.snapshots.restoring import PutBack, put_back
+from outlast.snapshots.restoring import HalfPutBackError, PutBack, put_back
 from outlast.snapshots.taking import Taken, take
 from outlast.snapshots.upkeep import changes, collect, needed_keys, verify
 from outlast.snapshots.workspace import SnapshotError
 
 __all__ = [
+    "HalfPutBackError",
     "PutBack",
     "SnapshotError",
     "Taken",

@@ -34,6 +34,14 @@ class PutBack:
         return bool(self.head_now) and self.head_now != self.head_then
 
 
+class HalfPutBackError(SnapshotError):
+    """Some files may have been changed. `saved` is the workspace as it was."""
+
+    def __init__(self, problem: str, saved: str) -> None:
+        super().__init__(problem)
+        self.saved = saved
+
+
 def put_back(
     store: Store,
     record: RunRecord,
@@ -69,7 +77,10 @@ def put_back(
     saved = draft.save(seen, f"{label}{len(tries)}")
 
     rewrite = Rewrite(workspace.root, reader)
-    rewrite.apply(changes)
+    try:
+        rewrite.apply(changes)
+    except SnapshotError as error:
+        raise HalfPutBackError(str(error), saved.id) from None
     now = save(draft.writer, goal.tree, saved.manifest._replace(first=goal.manifest.first), workspace.copy())
     return PutBack(
         snapshot=remember(record.uid, now).id,

@@ -118,6 +118,11 @@ class Checkpoints:
                 high = middle - 1
         return low
 
+    def holds(self, tip: Tip) -> bool:
+        """Whether the state is still the store's at its version."""
+        version = tip.state.version
+        return not version or any(each.checksum.startswith(tip.link) for each in self.between(version - 1, version, []))
+
     def load(self, known: Tip | None = None) -> Tip:
         """The newest state, folded onto `known` if there is one."""
         newest = self.newest_version()

@@ -79,6 +79,10 @@ class Journal:
         return self._tip.state
 
     @property
+    def tip(self) -> Tip:
+        return self._tip
+
+    @property
     def size_bytes(self) -> int:
         return self._tip.size_bytes
 

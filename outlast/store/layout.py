@@ -44,14 +44,14 @@ class Layout:
     def raise_floor(self, version: int) -> None:
         self._store.create(self.floors + newest_first(version), b"")
 
-    def pin(self, version: int, holder: str) -> bool:
+    def pin(self, version: int, holder: str, *, if_pruned: bool = False) -> bool:
         """Keep a version's files from being pruned. False if it is too late.
 
         This writes and then looks at the floor; prune raises the floor and then looks at the pins. One sees the other.
         """
         key = f"{self.pinned}{holder}/{newest_first(version)}"
         self._store.create(key, b"")
-        if self.floor() <= version:
+        if (floor := self.floor()) <= version or (if_pruned and floor != DELETED):
             return True
         self._store.delete([key])
         return False

@@ -6,6 +6,7 @@ import subprocess
 from datetime import timedelta
 
 import pytest
+from temporalio import workflow
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.enums.v1 import EventType
 from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
@@ -18,8 +19,11 @@ from temporalio.client import (
 )
 from temporalio.exceptions import CancelledError
 
-from outlast.models import call
+from outlast import Agent
+from outlast.models import ScriptedModel, call
 from outlast.models.scripted import echo
+from outlast.workflows.run import RunWorkflow
+from tests.support.histories import histories
 from tests.support.tools import append
 from tests.support.world import until
 
@@ -129,3 +133,17 @@ async def test_a_request_cancelled_before_any_worker_saw_it_acts_on_nothing(worl
         await handle.result()
     assert isinstance(raised.value.cause, CancelledError)
     assert await client.runs() == [] and not world.events(world.name, "step.started")
+
+
+async def test_a_workflow_that_continues_as_new_while_it_is_cancelled_still_ends_as_cancelled(
+    world, own, serve, monkeypatch
+):
+    monkeypatch.setattr(RunWorkflow, "_history_is_long", lambda _: workflow.cancellation_reason() is not None)
+    clerk = Agent(name="clerk", model=ScriptedModel([call("append", line="a", gate="never")]), tools=[append])
+    await serve([call("clerk", task="Go.")], tools=[clerk])
+    handle = await start(world, own, {"message": "Go.", "workspace": str(world.workspace)})
+    await world.until_line("a")
+    await handle.cancel()
+    with pytest.raises(WorkflowFailureError) as raised:
+        await handle.result()
+    assert isinstance(raised.value.cause, CancelledError) and len(await histories(own, world.name)) == 2

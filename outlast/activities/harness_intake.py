@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import json
 import time
 from contextlib import ExitStack, suppress
@@ -103,9 +104,17 @@ class Intake:
         return self._streams.setdefault(clean(key), _Stream())
 
     def take(self) -> list[Note]:
-        notes, self._notes = self._notes, []
-        self.has_notes.clear()
-        return notes
+        """As far as the end of a call. However fast the harness, a limit or a snapshot can fall between two calls."""
+        notes, count = self._notes, len(self._notes)
+        for at, (note, following) in enumerate(itertools.pairwise(notes), 1):
+            is_end = isinstance(note, Used) or (isinstance(note, Ended) and not note.key.startswith(REPLY))
+            if is_end and not isinstance(following, Used | Finished):
+                count = at
+                break
+        self._notes = notes[count:]
+        if not self._notes:
+            self.has_notes.clear()
+        return notes[:count]
 
     async def prepare(self, notes: list[Note]) -> list[Note]:
         """Whatever a note refers to is in the store when this returns."""

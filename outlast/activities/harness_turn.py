@@ -168,7 +168,8 @@ class _Supervisor:
             return ""
         files = self._files_of(harness, env, old.id)
         await insist(files.restore, old.files, run.stored.blob, waiting=self._job.pulse.waiting_on)
-        return old.id if harness.kind == "acp" or await in_thread(files.paths) else ""
+        found = await in_thread(files.paths)
+        return old.id if found or harness.kind == "acp" else ""
 
     async def _instructions(self) -> str:
         run, spec = self._job.run, self._spec
@@ -211,12 +212,15 @@ class _Supervisor:
                         blocked.enter_context(job.pulse.waiting_on("an approval"))
                 if self._waiting.keys() - announced:  # The workflow shows the wait, and tells a parent of it.
                     announced = set(self._waiting)
-                    self._spawn(job.host.wake(job.run.record.run))
+                    self._spawn(self._wake())
                 job.has_effect = not asked_s or harness_steps.is_writing(self._exchange)
                 if not job.has_effect and (job.host.draining or time.monotonic() - asked_s > HOLD_S):
                     return "worker_stopped" if job.host.draining else "long_wait"
                 await self._wait(due_s - time.monotonic(), changed)
         return reason
+
+    async def _wake(self) -> None:
+        await self._job.host.wake(self._job.run.record.run)
 
     async def _wait(self, timeout_s: float, changed: asyncio.Event | None = None) -> None:
         events = [self._intake.has_notes, *([changed] if changed and self._waiting else [])]
@@ -234,7 +238,8 @@ class _Supervisor:
         while not (last := next((each for each in notes if isinstance(each, Finished)), None)):
             if (left_s := deadline_s - time.monotonic()) <= 0:
                 break
-            await self._wait(left_s)
+            if not self._intake.has_notes.is_set():
+                await self._wait(left_s)
             notes += self._intake.take()
         notes = [each for each in notes if not isinstance(each, Asked)]
         if not (last and last.status == "completed" and reason in RESTS and not self._waiting):
@@ -278,8 +283,8 @@ class _Supervisor:
                 harness_steps.count_time(change, job.attempt.started_ms)
             return waiting, answers, rest or (harness_steps.reason_to_rest(change) if may_answer else "")
 
-        steps = [*self._exchange.open.items(), *((each.key, each) for each in notes if isinstance(each, Began))]
-        writes = {key for key, step in steps if step.effect != "read"}
+        writes = {key for key, step in self._exchange.open.items() if step.effect != "read"}
+        writes |= {each.key for each in notes if isinstance(each, Began) and each.effect != "read"}
         has_written = any(isinstance(each, Ended) and each.key in writes for each in notes)
         if (stored := await self._transact(rule, with_files=has_written)) is None:
             return ""

@@ -30,6 +30,8 @@ class Conversation(Editable):
     files: dict[str, KeptFile] = Field(default_factory=dict)
     told: int = 0
     """How many entries of the run's conversation the harness has been sent, or has made itself."""
+    withheld: list[int] = Field(default_factory=list)
+    """The entries that it may or may not have been sent. They are not even quoted to it."""
     resumes: int = 0
     """Turns in a row that were started because a worker was lost."""
 
@@ -61,6 +63,8 @@ class Exchange(Editable):
     """One process of the harness, and the one prompt that it is sent."""
 
     prompt: Literal["unsent", "sent", "accepted"] = "unsent"
+    requests: list[int] = Field(default_factory=list)
+    """The entries of the conversation that hold the prompt's messages."""
     open: dict[str, Folded] = Field(default_factory=dict)
     """By the adapter's key."""
     asked: list[str] = Field(default_factory=list)

@@ -37,25 +37,32 @@ def keep_grants(change: Change, harness: HarnessTurn) -> None:
 
 def send_prompt(change: Change, conversation_id: str) -> tuple[Content, ...]:
     """The receipt, with the conversation's id. Only a caller that sees this change stored may send what it returns."""
-    head, exchange, old = change.head, exchange_of(change), change.head.harness
-    if old is None or (old.harness, old.id) != (change.spec.harness, conversation_id):
-        exchange.remark = _REOPENED if old else ""
-        head.harness = Conversation(harness=change.spec.harness, id=conversation_id, resumes=old.resumes if old else 0)
-    assert head.harness is not None
-    untold = [entry.message for entry in change.state.conversation[head.harness.told :]]
-    exchange.prompt, head.harness.told = "sent", len(change.state.conversation)
-    return _as_prompt(untold)
+    head, exchange, entries = change.head, exchange_of(change), change.state.conversation
+    old = head.harness or Conversation(harness=change.spec.harness, id=conversation_id)
+    is_same = (old.harness, old.id) == (change.spec.harness, conversation_id)
+    # A harness takes only a user's words, so whatever else it has missed is quoted.
+    fresh = next(
+        (at + 1 for at in reversed(range(old.told, len(entries))) if entries[at].message.role != "user"), old.told
+    )
+    missed = [
+        entries[at].message
+        for at in range(old.told if is_same else 0, min(fresh, len(entries)))
+        if at not in old.withheld
+    ]
+    exchange.prompt, exchange.remark = "sent", _REOPENED if missed and not is_same else ""
+    exchange.requests = [at for at in range(fresh, len(entries)) if entries[at].role == "request"]
+    opened: dict[str, Any] = {} if is_same else {"harness": change.spec.harness, "id": conversation_id, "files": {}}
+    head.harness = old.model_copy(update=opened | {"told": len(entries)})
+    return _as_prompt(missed, [entry.message for entry in entries[fresh:]])
 
 
-def _as_prompt(messages: Sequence[Message]) -> tuple[Content, ...]:
-    """A harness takes only a user's words, so whatever else it has missed is quoted."""
-    split = next((at + 1 for at in reversed(range(len(messages))) if messages[at].role != "user"), 0)
-    retold = "\n\n".join(map(_retold, messages[:split]))
+def _as_prompt(missed: Sequence[Message], messages: Sequence[Message]) -> tuple[Content, ...]:
+    retold = "\n\n".join(map(_retold, missed))
     if len(retold) > _MAX_RETOLD_CHARS:
         retold = "…" + retold[-_MAX_RETOLD_CHARS:]
     texts = [retold and f"[This has happened so far:]\n{retold}\n[Go on from there.]"]
-    text = "\n\n".join(filter(None, texts + [message.text for message in messages[split:]]))
-    attached = [part for message in messages[split:] for part in message.parts if isinstance(part, Image | File)]
+    text = "\n\n".join(filter(None, texts + [message.text for message in messages]))
+    attached = [part for message in messages for part in message.parts if isinstance(part, Image | File)]
     return (Text(text=text or ("[See what is attached.]" if attached else "[Go on with the task.]")), *attached)
 
 
@@ -94,6 +101,7 @@ def end_exchange(
     )
     if exchange.prompt != "unsent" and change.head.harness:
         change.head.harness.told = len(change.state.conversation)
+        change.head.harness.withheld += exchange.requests if is_uncertain else []
         harness.unconfirmed, unconfirmed = [], harness.unconfirmed
         cause = finished.text.rstrip(".") if finished else reason.replace("_", " ")
         for command in unconfirmed if is_uncertain else ():

@@ -87,6 +87,8 @@ def _begin_turn(change: Change) -> bool:
     if spec.harness:
         head.turn.harness = HarnessTurn(unconfirmed=[each.command for each in said])
         head.position.taint = highest(head.position.taint, *head.position.region_taints.values())
+    else:
+        head.harness = None  # The agent was edited. If it gets a harness again, that one starts anew.
     if not change.state.conversation or change.state.conversation[-1].message.role == "assistant":
         change.say("user", "[Go on from here.]")  # After a restore. Providers refuse a request that ends in a reply.
     change.emit("turn.started", messages=said, skipped=skipped)

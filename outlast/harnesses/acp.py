@@ -37,8 +37,8 @@ class Session:
         self._abilities: Json = {}
         self._calls: dict[str, Json] = {}
         self._is_prompted = self._is_new = False
-        self._expects_reply = True
-        self._cancelled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._has_replied = False
+        self._cancelled: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def open(self) -> str:
@@ -105,6 +105,7 @@ class Session:
         except ConnectionError as error:
             teller.tell(Finished(status="exited", text=f"{self._opening.command[0]} exited: {await self._why(error)}"))
             return
+        self._count_reply()
         if isinstance(counts := result.get("usage"), dict):
             teller.tell(Used(_usage(counts), calls=0))
         if (reason := result.get("stopReason")) == "cancelled":
@@ -142,7 +143,7 @@ class Session:
     def _take_update(self, lane: str, update: Json) -> None:
         match kind := update.get("sessionUpdate"):
             case "agent_message_chunk" | "agent_thought_chunk":
-                self._count_reply()
+                self._has_replied = True
                 text = _text(update.get("content"))
                 self._teller.stream(lane, text, "text" if kind == "agent_message_chunk" else "reasoning")
             case "tool_call" | "tool_call_update":
@@ -152,15 +153,15 @@ class Session:
 
     def _count_reply(self) -> None:
         """The protocol does not show model calls. Whatever follows a prompt or a tool's result is taken for one."""
-        if self._expects_reply:
-            self._expects_reply = False
+        if self._has_replied:
+            self._has_replied = False
             self._teller.tell(Used())
 
     def _merged(self, lane: str, update: Json) -> tuple[Began, Json]:
         """An update holds only what has changed."""
         key = f"{lane}/{update.get('toolCallId')}"
         if key not in self._calls:
-            self._count_reply()
+            self._has_replied = True
             self._teller.end_reply(lane)
         known = self._calls.setdefault(key, {})
         known |= {name: value for name, value in update.items() if value is not None}
@@ -189,8 +190,9 @@ class Session:
         teller.announce(call)
         output = _output(known)
         if (status := known.get("status")) in ("completed", "failed"):
-            self._calls[call.key], self._expects_reply = {"has_ended": True}, True
+            self._calls[call.key] = {"has_ended": True}
             teller.end(call.key, output, is_error=status == "failed")
+            self._count_reply()
         elif status == "in_progress" and "content" in update and output:
             teller.output(call.key, output.removeprefix(known.get("shown", "")))
             known["shown"] = output
@@ -205,7 +207,8 @@ class Session:
         await asyncio.wait([answer, self._cancelled], return_when=asyncio.FIRST_COMPLETED)
         if not answer.done():
             return cancelled
-        self._expects_reply = answer.result() is not None
+        if answer.result() is not None:
+            self._count_reply()
         # Never `allow_always`, after which the agent would stop asking.
         wanted = "allow_once" if answer.result() is None else "reject_once"
         chosen = [option["optionId"] for option in params["options"] if option.get("kind") == wanted]
@@ -217,7 +220,7 @@ def _text(block: Any) -> str:
 
 
 def _output(call: Json) -> str:
-    raw, texts = call.get("rawOutput"), []
+    raw, texts = call.get("rawOutput"), list[str]()
     for name in ("aggregated_output", "output", "stdout"):
         if isinstance(raw, dict) and isinstance(raw.get(name), str):
             return str(raw[name])

@@ -88,7 +88,7 @@ class Session:
                 opened = await self._request("thread/start", **settings)
         except (CodexError, OSError) as error:
             raise HarnessError(f"Codex did not start: {self._why(error)}") from None
-        self._thread, self._model = opened["thread"]["id"], opened.get("model") or opening.model
+        self._thread, self._model = str(opened["thread"]["id"]), opened.get("model") or opening.model
         return self._thread
 
     def _why(self, error: Exception) -> str:

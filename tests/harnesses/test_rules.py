@@ -1,0 +1,141 @@
+"""The rules for harnesses, under random notes, commands and losses, with no I/O."""
+
+import random
+
+import pytest
+
+from outlast.core import harness_steps
+from outlast.core.change import Change
+from outlast.core.commands import Command
+from outlast.core.content import Usage
+from outlast.core.delta import Delta, delta_of, fold
+from outlast.core.events import Partial
+from outlast.core.harness_state import Accepted, Asked, Began, Ended, Finished, Used
+from outlast.core.harness_turns import send_prompt
+from outlast.core.spec import AgentSpec, Limits, ModelSpec, Recovery
+from outlast.core.state import Attempt, RunRecord, State
+from outlast.core.steering import apply_command
+from outlast.core.steps import Lost, end_step, start_harness
+from outlast.core.summary import summarise
+from outlast.core.turns import advance
+from tests.support.checker import check_log, check_pairing
+
+RECORD = RunRecord(run="r", uid="u", agent="a", task_queue="q", created_at_ms=1)
+CLAIM = Attempt(token="t", worker="w", incarnation="i", claimed_ms=1)
+
+
+class Driver:
+    """Plays the worker, the harness and a person, and checks every state that it reaches."""
+
+    def __init__(self, seed):
+        self.random = chance = random.Random(seed)
+        self.spec = AgentSpec(
+            name="a",
+            models=(ModelSpec(name="codex:x"),),
+            harness="codex",
+            limits=Limits(max_steps=chance.choice([2, 100])),
+            recovery=Recovery(on_restart=chance.choice(["resume", "interrupt"])),
+        )
+        self.state, self.events, self.messages, self.prompts, self.waiting, self.count = State(), [], [], [], {}, 0
+        self.conversation = 0
+
+    def transact(self, rule):
+        change = Change(self.state, RECORD, self.spec, {self.spec.digest: self.spec}, self.state.version + 1)
+        result = rule(change)
+        self.state = fold(self.state, [Delta.model_validate_json(delta_of(change).dump())])
+        assert self.state == change.state
+        self.events += change.events
+        check_pairing([entry.message for entry in self.state.conversation])
+        summary = summarise(self.state)
+        assert summary.state != "running" or self.state.steps, "nothing would ever move it"
+        return result
+
+    def command(self, type, **fields):
+        self.count += 1
+        self.messages += [f"m{self.count}"] * (type == "send")
+        command = Command(id=f"m{self.count}", type=type, text=f"<m{self.count}>", **fields)
+        self.transact(lambda change: apply_command(change, command))
+
+    def steer(self):
+        pending, choice = summarise(self.state).pending, self.random.choice
+        if pending and self.random.random() < 0.7:
+            self.answer(choice(pending))
+        else:
+            self.command(choice(["send", "send", "send", "interrupt", "pause", "resume", "resume", "cancel"]))
+
+    def answer(self, pending):
+        self.command(
+            "extend" if pending.kind == "limit" else self.random.choice(["approve", "deny"]), call=pending.call
+        )
+
+    def note(self):
+        choice, thread = self.random.choice, self.random.choice(["", "", "x", "y"])
+        key = f"{thread}/{choice('abc')}"
+        call = Began(key, "tool_call", thread, "shell", {"command": choice("ab")}, choice(["read", "write"]))
+        turn = Began(f"turn {thread}", "harness_turn", thread) if thread else Accepted()
+        used, ended = Used(Usage(input_tokens=1)), Ended(key, "text", choice([True, False]))
+        asked = Asked(call, choice(["ask", "ask", "allow", "deny"]))
+        if any(each.call.key == key for each in self.waiting.values()):
+            return used
+        return choice(
+            [call, asked, asked, ended, ended, Began(key, "model_call", thread), turn, Ended(f"turn {thread}"), used]
+        )
+
+    def store(self, *notes):
+        def rule(change):
+            self.waiting |= harness_steps.fold(change, notes)
+            rest = harness_steps.reason_to_rest(change)
+            for call in () if rest else harness_steps.release(change, self.waiting):
+                del self.waiting[call]
+            return rest
+
+        return self.transact(rule)
+
+    def end(self, ticket, reason):
+        inner = {step.step: Partial(text="so far") for step in self.state.head.turn.harness.exchange.open.values()}
+        self.transact(lambda change: (end_step(change, ticket, Lost(reason, inner=inner)), advance(change)))
+        self.waiting = {}
+
+    def work(self, *, calmly):
+        ((ticket, step),), turn, chance = self.state.steps.items(), self.state.head.turn, self.random.random()
+        if step.attempt is None:
+            self.transact(lambda change: start_harness(change, ticket, CLAIM))
+        elif turn.stop:
+            self.end(ticket, turn.stop.reason)
+        elif chance < 0.08 and not calmly:
+            self.end(ticket, self.random.choice(["worker_restarted", "worker_lost", "stalled"]))
+        elif turn.harness.exchange.prompt == "unsent":
+            self.conversation += self.random.random() < 0.2  # It could not be reopened.
+            text = self.transact(lambda change: send_prompt(change, str(self.conversation)))[0].text
+            assert not [each for each in self.events if each.type == "command.failed" and f"<{each.command}>" in text]
+            self.prompts.append(text.rpartition("[Go on from there.]")[2])
+        elif turn.harness.exchange.finished:
+            self.end(ticket, "ended")
+        elif chance < 0.16 or calmly:
+            statuses = ["completed"] if calmly else ["completed", "completed", "failed", "cancelled", "exited"]
+            self.store(Finished(status=self.random.choice(statuses), text="last"))
+        elif rest := self.store(self.note()):
+            self.end(ticket, rest)
+
+    def run(self):
+        for _ in range(120):
+            self.work(calmly=False) if self.state.steps and self.random.random() < 0.8 else self.steer()
+        self.command("resume")
+        for _ in range(200):
+            if pending := summarise(self.state).pending:
+                self.answer(pending[0])
+            elif self.state.steps:
+                self.work(calmly=True)
+
+
+@pytest.mark.parametrize("batch", range(4))
+def test_everything_ends_once_and_no_message_is_sent_twice(batch):
+    for seed in range(batch * 25, batch * 25 + 25):
+        driver = Driver(seed)
+        try:
+            driver.run()
+            check_log(driver.events, messages=driver.messages)
+            assert all("".join(driver.prompts).count(f"<{each}>") <= 1 for each in driver.messages)
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise

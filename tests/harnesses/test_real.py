@@ -61,14 +61,18 @@ async def test_a_shell_call_is_approved_and_another_machine_reopens_the_conversa
         assert next(end for end in world.events(turn.run, "step.ended") if end.tool).output.startswith("one")
         assert "Be brief." in mock.requests[0].prompt + said(mock.requests[0])
 
-        shutil.rmtree(home)
+        first_machine = home.rename(world.folder / "away")
         home.mkdir()
         assert (await (await send("BRAVO", run=turn.run.id)).result()).endswith("Again.")
+        shutil.rmtree(home)
+        first_machine.rename(home)  # Its copy of the conversation is now a turn behind.
+        assert (await (await send("BRAVO again", run=turn.run.id)).result()).endswith("Again.")
     last = mock.requests[-1]
+    assert said(last).count("BRAVO") == 2 and "happened so far" not in said(last)
     assert said(last).count("ALPHA") == 1 and "one" in last.results[0].text and not mock.rejected
-    assert story(world.events(turn.run))[len(first) :] == ["reply completed", "harness completed", "turn completed"]
+    assert story(world.events(turn.run))[len(first) :] == ["reply completed", "harness completed", "turn completed"] * 2
     state = world.check(turn.run)
-    assert state.head.model_calls == len(mock.requests) == 3
+    assert state.head.model_calls == len(mock.requests) == 4
     assert (state.head.spent.input_tokens > 0) == (kind != "acp")
     assert not [key for key, value in stored_values().items() if KEY.encode() in value]
 

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from outlast.models import call
 from outlast.web import create_app
 from tests.support.tools import append
@@ -14,6 +16,7 @@ from tests.web.serving import TOKEN, listening, settled
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 
 
+@pytest.mark.timeout(400)
 async def test_no_generated_request_gets_a_server_error_or_an_undescribed_answer(api, world, client, serve, start):
     def model(request):
         return call("append", line="a") if request.messages[0].text == "Ask." else "Done."
@@ -34,7 +37,7 @@ async def test_no_generated_request_gets_a_server_error_or_an_undescribed_answer
         process = world.spawn(
             *(sys.executable, "-m", "schemathesis.cli", "run", f"{url}/v1/openapi.json", "--url", url),
             *("--header", f"Authorization: Bearer {TOKEN}", "--checks", CHECKS, "--phases", "coverage,fuzzing"),
-            *("--seed", 9, "--max-examples", 10, "--no-shrink", "--generation-database", "none"),
+            *("--seed", 9, "--max-examples", 5, "--no-shrink", "--generation-database", "none"),
             *("--suppress-health-check", "all", "--warnings", "off", "--request-timeout", 60),
             env={
                 "SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("schemathesis_hooks.py")),

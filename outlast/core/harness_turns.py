@@ -10,7 +10,7 @@ from outlast.core.cursor import call_label
 from outlast.core.events import Partial, shown_arguments
 from outlast.core.harness_state import Conversation, Exchange, Finished, Folded, HarnessTurn
 from outlast.core.harness_steps import count_time, digest_of, end_folded, exchange_of, is_writing, result_of
-from outlast.core.state import Attempt, Queued, Stop
+from outlast.core.state import Attempt, Queued, State, Stop
 from outlast.core.text import clip
 
 RESTS = ("paused", "limit", "long_wait")
@@ -54,6 +54,15 @@ def send_prompt(change: Change, conversation_id: str) -> tuple[Content, ...]:
     opened: dict[str, Any] = {} if is_same else {"harness": change.spec.harness, "id": conversation_id, "files": {}}
     head.harness = old.model_copy(update=opened | {"told": len(entries)})
     return _as_prompt(missed, [entry.message for entry in entries[fresh:]])
+
+
+def after_damage(change: Change, sound: State) -> Conversation:
+    """The checkpoints that are lost may hold a receipt, so what was yet to be sent never is."""
+    old, count = sound.head.harness or Conversation(harness=change.spec.harness), len(sound.conversation)
+    turn = sound.head.turn
+    exchange = turn.harness.exchange if turn and turn.harness else Exchange()
+    unsure = {"unsent": range(old.told, count), "sent": exchange.requests}.get(exchange.prompt, ())
+    return old.model_copy(update={"told": count, "withheld": [*old.withheld, *unsure]}, deep=True)
 
 
 def _as_prompt(missed: Sequence[Message], messages: Sequence[Message]) -> tuple[Content, ...]:

@@ -8,6 +8,7 @@ from outlast.core.children import close_item
 from outlast.core.content import Message, Text, ToolResult
 from outlast.core.cursor import call_label
 from outlast.core.events import Event, FilesRestored, Restored, Write
+from outlast.core.harness_turns import after_damage
 from outlast.core.overlay import lay_over
 from outlast.core.settings import Taint, highest
 from outlast.core.spec import CONVERSATION
@@ -105,10 +106,7 @@ def rewind(change: Change, source: Source, since: Since, *, with_files: bool) ->
     head.continues = head.ending.status != "completed" and bool(old.conversation)
     for region, taint in since.taints.items():
         change.raise_taint(region, taint)
-    # Only damage rewinds a run to a point at which it had a harness. That harness knows more than the log does.
-    head.harness = old.head.harness and old.head.harness.model_copy(deep=True)
-    if head.harness and old.head.turn and old.head.turn.harness and old.head.turn.harness.exchange.prompt != "unsent":
-        head.harness.told = len(old.conversation)
+    head.harness = after_damage(change, old) if old.has_harness else None  # Nothing else rewinds such a run.
     if old.calls and not old.has_harness:
         _answer_open_calls(change, old, since, with_files)
     if since.damaged:  # The model would otherwise do again, unawares, what the lost checkpoints recorded.

@@ -31,6 +31,15 @@ def isolate():
     return True
 
 
+def can_isolate():
+    """Tried in a child, since some systems hand out a namespace and then refuse its set-up."""
+    if not (child := os.fork()):
+        with suppress(OSError):
+            os._exit(0 if isolate() else 1)
+        os._exit(1)
+    return os.waitpid(child, 0)[1] == 0
+
+
 def copy(source, target):
     with suppress(OSError):
         while data := source.recv(65536):
@@ -55,7 +64,7 @@ if __name__ == "__main__":
         ours.close()
         carry(theirs, port)
         os._exit(0)
-    if isolate():
+    if can_isolate() and isolate():
         with socket.create_server(("127.0.0.1", port)) as listener:
             socket.send_fds(ours, [b"."], [listener.fileno()])
     os.execv(sys.argv[2], sys.argv[2:])

@@ -275,3 +275,13 @@ async def test_a_reply_that_does_not_fit_the_output_is_sent_back(world, supervis
     with pytest.raises(TurnError, match="gave up after 2 tries"):
         await (await send(do(["say", "Prose."]))).result()
     assert "schema" in prompts(world.workspace)[0] and "The reply is not valid" in prompts(world.workspace)[-1]
+
+
+async def test_an_interrupt_before_an_agent_s_first_word_leaves_no_doubt_about_the_prompt(world, supervise, send):
+    await supervise(table("acp"))
+    turn = await send(do(["wait", "never"]))
+    await world.until_line("never", "waits")
+    await turn.run.interrupt()
+    await turn.run.wait("ended")
+    assert story(world.events(turn.run)) == ["harness interrupted interrupted", "turn interrupted interrupted"]
+    assert not world.events(turn.run, "command.failed")

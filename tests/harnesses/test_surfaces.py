@@ -1,10 +1,13 @@
 """A harness's run on the command line, in its past, and in spans."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 
 from outlast.errors import UsageError
 from tests.cli.shell import Shell
-from tests.harnesses.looking import agent_file, processes_in
+from tests.harnesses.looking import agent_file, processes_in, prompts
 from tests.harnesses.scripted import do, table
 from tests.telemetry.test_spans import CAPTURE, Application
 
@@ -83,3 +86,19 @@ async def test_each_step_of_a_harness_is_a_span_of_its_turn(world, supervise, se
         "ls" in ls.attributes["gen_ai.tool.call.arguments"],
     ] == [True] * 2
     assert "Done." in reply.attributes["gen_ai.output.messages"] and "telemetry is lost" not in caplog.text
+
+
+@pytest.mark.parametrize("sound", [2, 3, 4], ids=["before the receipt", "the receipt", "after it"])
+async def test_a_damaged_run_is_mended_and_sends_nothing_twice(world, supervise, send, sound):
+    worker = await supervise(table("codex"))
+    turn = await send("First")
+    await turn.result()
+    await worker.__aexit__(None, None, None)
+    with closing(sqlite3.connect(world.home / "store.db")) as db, db:
+        newest = f"SELECT key FROM objects WHERE key LIKE '%/c/%' ORDER BY key DESC LIMIT -1 OFFSET {sound}"
+        assert db.execute(f"UPDATE objects SET value = substr(value, 1, 40) WHERE key IN ({newest})").rowcount
+    await supervise(table("codex"))
+    await turn.run.restore("latest")
+    await (await send("Second", run=turn.run.id)).result()
+    first, second = prompts(world.workspace)
+    assert first == "First" and second.endswith("Second") and "First" not in second

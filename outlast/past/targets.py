@@ -23,7 +23,14 @@ def source_of(stored: StoredRun, command: Command) -> StoredRun:
 def usable(stored: StoredRun, to: int | str, *, files: bool, is_fork: bool = False) -> int:
     """The version that `to` means, once it is known to load."""
     version = choose(stored, to)
-    if stored.checkpoints.load_at(version).state.has_harness:
+    state = stored.checkpoints.load_at(version).state
+    # With files it is allowed, since that is how the fork's folder gets back what it held before.
+    if (origin := stored.record.origin) and not (files or state.head.turns):
+        raise UsageError(
+            f"Checkpoint {version} of {stored.record.run} is from before it took its state from {origin.run}, and "
+            f"holds nothing. `outlast checkpoints {stored.record.run}` lists the later ones."
+        )
+    if state.has_harness:
         why = f"Run {stored.record.run} has a harness, whose conversation cannot be"
         if is_fork:
             raise UsageError(f"{why} copied or rewound, so it cannot be forked. Start a new run.")

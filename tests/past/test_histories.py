@@ -89,6 +89,7 @@ async def play(store, seed, moves):
         run, kind = dice.choice(runs), dice.random()
         layout = run.stored.checkpoints.layout
         version = dice.randint(layout.floor(), (await run.journal.refresh()).version)
+        version = max(version, 2 if run.stored.record.origin else 1)  # A fork's first holds nothing yet.
         if kind < 0.07:
             spent = run.state.head.spent
             restored, target = await run.restore(str(version)), saved[run.stored.record.run, version]

@@ -60,6 +60,16 @@ async def test_a_message_that_waits_for_a_restore_fails_with_it(store):
     assert summarise(fork.state).state == "error"
 
 
+async def test_a_fork_is_not_restored_to_before_it_had_a_context(store):
+    run = Driver(store)
+    await run.command("send", text="Go.")
+    fork = await run.fork(1, "f")
+    await fork.command("restore", to="1")
+
+    assert "holds nothing" in read_events(fork.stored)[-1].reason
+    assert (await fork.restore("2")).restored_from == 2
+
+
 async def test_damage_launders_no_taint(store):
     run = Driver(store, spec(tools=(TOOLS[0].model_copy(update={"returns": "private"}), TOOLS[1])))
     await run.command("send", text="Go.")

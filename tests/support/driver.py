@@ -62,9 +62,7 @@ class Driver:
 
     async def start_reply(self):
         ticket = self.ticket("model_call", started=False)
-        await self.journal.transact(
-            lambda change: start_model_call(change, ticket, claim(), "m", Room(10**9), "")
-        )
+        await self.journal.transact(lambda change: start_model_call(change, ticket, claim(), "m", Room(10**9), ""))
 
     async def reply(self, *parts):
         if not self.ticket("model_call", started=True):

@@ -39,7 +39,9 @@ export function requestList({ showsRun, onAnswered }) {
   }
 
   function mayGo({ card, closedAt }) {
-    if (card.hasDraft() && card.element.contains(document.activeElement)) return false;
+    // On a run's page the conversation shows the answer. In the inbox only the card does.
+    const isInUse = card.hasDraft() || (showsRun && card.answeredAt);
+    if (isInUse && card.element.contains(document.activeElement)) return false;
     const isOld = performance.now() - closedAt > LINGER_MS;
     const later = [...element.children].slice([...element.children].indexOf(card.element) + 1);
     const wouldShift = element.matches(":hover") && later.some((each) => !each.matches(".answered, .closed"));

@@ -11,6 +11,7 @@ import { readable } from "./visible.js";
 
 const FIRST = 12;
 const PAGE = 50;
+const MAX_ROWS = 2000;
 
 /** `hasFiles()` says whether the run's workspace is snapshotted. */
 export function timeline(run, { hasFiles, onRestored }) {
@@ -40,12 +41,16 @@ export function timeline(run, { hasFiles, onRestored }) {
 
   /** Resolves to whether the run has any checkpoint yet. */
   async function refresh() {
-    const page = await get(runPath(run, "checkpoints"), { limit: isBrowsing ? 4 * PAGE : FIRST });
     // Rows that a person has asked for, or has the focus on, are kept when newer ones come.
-    const joins = known.length && page.items[0]?.version <= known.at(-1).version + 1;
-    const isInUse = isBrowsing || rows.contains(document.activeElement) || document.querySelector("dialog");
-    if (isInUse && joins) known = [...known, ...page.items.filter((each) => each.version > known.at(-1).version)];
-    else if (!rows.contains(document.activeElement)) [known, hasOlder] = [page.items, page.next !== null];
+    const hasFocus = () => rows.contains(document.activeElement) || document.querySelector("dialog");
+    const isInUse = () => (isBrowsing || hasFocus()) && known.length < MAX_ROWS;
+    const page = await get(runPath(run, "checkpoints"), { limit: isInUse() ? 4 * PAGE : FIRST });
+    const newest = known.at(-1)?.version;
+    if (isInUse() && page.items[0]?.version <= newest + 1) {
+      known = [...known, ...page.items.filter((each) => each.version > newest)];
+    } else if (!hasFocus() || !known.length) {
+      [known, hasOlder, isBrowsing] = [page.items, page.next !== null, false];
+    }
     draw();
     return known.length > 0;
   }

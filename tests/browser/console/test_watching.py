@@ -188,6 +188,10 @@ async def test_a_long_run_opens_at_its_end_and_keeps_the_page_small(console, ser
     assert abs((await reading.bounding_box())["y"] - top) < 2
     numbers = [int(text.split()[1]) for text in await calls.locator(".gist").all_inner_texts() if text]
     assert numbers == list(range(numbers[0], 1100))
+    versions = page.locator(".timeline .version")
+    await expect(versions.first).to_have_text(f"Checkpoint {(newest := (await turn.run.show()).version)}")
+    await console.button("Show older").click()
+    await expect(versions).to_have_text([f"Checkpoint {each}" for each in range(newest, 0, -1)])
     await console.button("Latest").click()
     await expect(console.conversation.get_by_text("Turn 2 completed")).to_be_in_viewport()
 

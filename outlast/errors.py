@@ -9,6 +9,10 @@ class UsageError(OutlastError):
     """The input is wrong: an agent file, a run id, a command that does not fit the run's state."""
 
 
+class ConflictError(UsageError):
+    """The request is well formed, and does not fit the run as it stands."""
+
+
 class UnknownRunError(UsageError):
     """The store holds no run with this id."""
 

@@ -14,7 +14,7 @@ from outlast.cli.screen import err, is_one_screen, out, text_of
 from outlast.cli.story import Story
 from outlast.client import Run, Status
 from outlast.core.progress import duration
-from outlast.core.summary import moves_by_itself
+from outlast.core.summary import Pending, moves_by_itself
 from outlast.errors import OutlastError
 
 WAITS_FOR_A_PERSON = 3
@@ -44,6 +44,8 @@ class Follower:
         self._moved_s = self._began_s = time.monotonic()
         self._present = ""
         self._said: set[object] = set()
+        self._left: Pending | None = None
+        """The question that the person has just left for later."""
 
     async def follow(self) -> None:
         """Until the run ends, or waits for a person who is not here."""
@@ -72,7 +74,9 @@ class Follower:
         if status.state == "paused" or not status.pending:
             err.lines(words.decisions(status, follow=False))
             return await self._until_moved(status)
-        return bool(await first_of(self._keyboard.ask(self.run, status.pending[0]), self._until_moved(status)))
+        goes_on = bool(await first_of(self._keyboard.ask(self.run, status.pending[0]), self._until_moved(status)))
+        self._left = None if goes_on else status.pending[0]
+        return goes_on
 
     async def _until_moved(self, status: Status) -> bool:
         """Someone may answer from another shell."""
@@ -137,7 +141,9 @@ class Follower:
             return None
         if not status.is_terminal:
             served = await is_served(self.run._backend, status.task_queue)
-            err.lines(words.decisions(status, follow=words.is_local(status.task_queue) and not served))
+            err.lines(
+                words.decisions(status, follow=words.is_local(status.task_queue) and not served, asked=self._left)
+            )
             if status.is_active:  # It was answered elsewhere just as this command gave up on it.
                 verb = "resume" if words.is_local(status.task_queue) else "wait"
                 err.line(*words.to_type("The run has more to do. To go on", words.typed(verb, status.run)))

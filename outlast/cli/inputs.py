@@ -114,6 +114,13 @@ def absolute(path: str) -> str:
     return whole
 
 
+def agent_file(reference: str) -> str:
+    from outlast.agent_file import split_reference
+
+    file, name = split_reference(reference)
+    return absolute(file) + (f":{name}" if name else "")
+
+
 def task_queue(name: str | None) -> str | None:
     if name is not None and not (0 < len(name := name.strip()) <= 200 and name.isprintable()):
         raise UsageError("--task-queue must have 1 to 200 printable characters.")

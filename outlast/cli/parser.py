@@ -1,4 +1,4 @@
-"""Every command and option. This module imports only the standard library, so that `--help` is quick."""
+"""Every command and option. It needs only the standard library for `--help`, so that is quick."""
 
 import argparse
 import difflib
@@ -40,7 +40,8 @@ class _Command(argparse.ArgumentParser):
         return self.flag("--json", what)
 
     def grace(self) -> "_Command":
-        return self.add("--grace", "how long running writes may finish on a stop (default: 25s)", "TIME", default="25s")
+        help = "how long running writes may finish on a stop (default: 25s)"
+        return self.add("--grace", help, "TIME", type=_grace, default="25s")
 
     def message(self, name: str) -> "_Command":
         self.add(name, "the message; `-` or nothing reads it from stdin", nargs="?")
@@ -84,6 +85,15 @@ def _whole(least: int) -> Any:
         raise argparse.ArgumentTypeError(f"must be a whole number, {least} or more")
 
     return read
+
+
+def _grace(text: str) -> str:
+    from outlast.core.settings import parse_duration
+
+    with suppress(ValueError):
+        if (seconds := parse_duration(text)) < float("inf"):
+            return text if seconds else "0"
+    raise argparse.ArgumentTypeError("must be a duration, such as 30s or 2m")
 
 
 def _commands() -> dict[str, dict[str, _Command]]:
@@ -173,8 +183,9 @@ def _commands() -> dict[str, dict[str, _Command]]:
     each.add("agent", _AGENT).model().json()
     each = command("Set up", "server", "setup", "Start, stop or look at the local Temporal server.")
     each.add("action", "what to do", "start|stop|status", choices=("start", "stop", "status"), type=str.lower).json()
+    port = "the port to listen on; 0 takes a free one (default: 7878)"
     each = command("Set up", "serve", "web", "Serve the HTTP API and the console, and any agents given.")
-    each.add("agent", _AGENT, nargs="*").add("--port", "(default: 7878)", "N", type=_whole(0), default=7878)
+    each.add("agent", _AGENT, nargs="*").add("--port", port, "N", type=_whole(0), default=7878)
     each.add("--host", "the address to listen on (default: 127.0.0.1)", "ADDRESS", default="127.0.0.1")
     each.add("--allow-host", "also answer to this host name; repeatable", "NAME", action="append", default=[])
     each.add("--allow-origin", "let this site's pages call the API; repeatable", "URL", action="append", default=[])

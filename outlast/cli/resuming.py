@@ -47,18 +47,20 @@ async def resume(args: Namespace) -> int:
 
 async def _wake(run: Run, service: Service) -> None:
     """Unpause the run and see that it has a workflow, having first made sure that it can be served."""
-    status = await as_stored(run)
-    if not status.turn and not status.unapplied_commands and not await last_seq(run) and status.state == "starting":
+    status, stored = await as_stored(run), await run._stored()
+    is_blank = status.state == "starting" and not status.turn and not await last_seq(run)
+    # A fork that no worker has made yet has its restore in its record, and none in its inbox.
+    has_commands = bool(status.unapplied_commands or (is_blank and stored.record.origin))
+    if is_blank and not has_commands:
         command = words.typed("send", run.id, "TEXT", options="--follow")
         raise UsageError(f"Run {run.id} was cut off before its prompt was stored. Give it again: {command}")
     if words.is_local(status.task_queue) and not await is_served(run._backend, status.task_queue):
-        await service.load(await run._stored())
+        await service.load(stored)
     description = await run._backend.describe(run.id)
-    stored = await run._stored()
     is_lost = description is None or not is_open(description) or (status.is_active and is_at_rest(description))
     is_lost = is_lost or bool(await parked_because(description, stored.record))
     # A run that is to pause reads `running` until its steps end. A stored command may have lost its signal.
-    if is_lost or status.unapplied_commands or (await off_loop(stored.checkpoints.load)).state.head.paused:
+    if is_lost or has_commands or (await off_loop(stored.checkpoints.load)).state.head.paused:
         await run.resume()
 
 

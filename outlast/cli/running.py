@@ -4,7 +4,7 @@ import os
 import signal
 from argparse import Namespace
 
-from outlast.cli import inputs, sources, words
+from outlast.cli import inputs, words
 from outlast.cli.access import as_stored, has_ended, is_served, last_seq, opened
 from outlast.cli.background import detach
 from outlast.cli.screen import err, out
@@ -55,7 +55,7 @@ async def run(args: Namespace) -> int:
             update={
                 "task_queue": words.local_queue(record.uid),
                 "approve_all": args.yes,
-                "agent_file": sources.absolute(args.agent),
+                "agent_file": inputs.agent_file(args.agent),
                 "model": model and agent._bindings.spec.models[0].name,  # With a script's path made absolute.
             }
         )

@@ -12,8 +12,8 @@ from outlast.cli.access import as_stored, has_ended, is_served
 from outlast.cli.asking import keyboard
 from outlast.cli.following import Follower
 from outlast.cli.screen import err
-from outlast.cli.sources import Source, source_of
 from outlast.client import Run
+from outlast.client.sources import Source, source_of
 from outlast.core.state import RunRecord
 from outlast.errors import DamagedError, UsageError
 from outlast.store.base import off_loop

@@ -5,16 +5,16 @@ import secrets
 import shlex
 from argparse import Namespace
 
-from outlast.cli import inputs, sources, words
+from outlast.cli import inputs, words
 from outlast.cli.access import is_served, opened
 from outlast.cli.picker import chosen
 from outlast.cli.running import agent_name
 from outlast.cli.screen import Line, err, out
 from outlast.cli.serving import Service
 from outlast.cli.showing import listed_writes
-from outlast.cli.sources import Source
-from outlast.client import Run
+from outlast.client import Run, sources
 from outlast.client.restoring import Restoring, begin_fork
+from outlast.client.sources import Source
 from outlast.core.events import Restored
 from outlast.core.progress import duration
 from outlast.core.text import one_line
@@ -78,7 +78,7 @@ def _check_replaceable(stored: StoredRun, is_local: bool, is_free: bool) -> None
 
 async def _source(stored: StoredRun, args: Namespace) -> Source:
     was = await off_loop(sources.source_of, stored)
-    file, model = sources.absolute(args.agent) if args.agent else was.file, was.model
+    file, model = inputs.agent_file(args.agent) if args.agent else was.file, was.model
     if args.model:
         from outlast.agent import Agent
 

@@ -1,13 +1,15 @@
 """A status in plain words, and the commands to type. Every surface takes its wording from here."""
 
 import json
-import re
-import shlex
 import time
 from datetime import datetime
 
 from outlast.cli.screen import Line
 from outlast.client import Status
+from outlast.client.advice import how_to_serve as how_to_serve
+from outlast.client.advice import is_local as is_local
+from outlast.client.advice import mend as mend
+from outlast.client.advice import typed as typed
 from outlast.client.health import SHOWN_STATES as SHOWN_STATES
 from outlast.client.health import Health as Health
 from outlast.client.health import activity as activity
@@ -24,7 +26,6 @@ from outlast.core.summary import Pending
 from outlast.core.text import one_line
 from outlast.home import home
 from outlast.incarnations import Incarnations
-from outlast.names import queue_of
 
 REASONS = {
     "worker_restarted": "its worker died",
@@ -55,18 +56,6 @@ def local_queue(uid: str) -> str:
     return f"run-{uid}"
 
 
-def is_local(queue: str) -> bool:
-    """Whether `outlast run` began the run on this queue, so that `outlast resume` can serve it."""
-    return re.fullmatch(r"run-[0-9a-f]{16}", queue) is not None
-
-
-def typed(verb: str, *ids: str, options: str = "") -> str:
-    """A command that can be pasted. An id may start with a dash."""
-    quoted = shlex.join(ids)
-    words = [options, "--", quoted] if any(each.startswith("-") for each in ids) else [quoted, options]
-    return " ".join(filter(None, ["outlast", verb, *words]))
-
-
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
@@ -82,30 +71,6 @@ def ms_since(timestamp: str) -> float:
 
 def ago(timestamp: str) -> str:
     return f"{duration(ms_since(timestamp) // 1000 * 1000)} ago" if timestamp else ""
-
-
-def how_to_serve(status: Status) -> str:
-    queue = status.task_queue
-    if is_local(queue):
-        return typed("resume", status.run)
-    if queue.startswith("local-"):
-        return "start the Python program that began the run"
-    options = "" if queue == queue_of(status.agent) else shlex.quote(f"--task-queue={queue}")
-    return typed("worker", f"./{status.agent}.toml", options=options)
-
-
-def mend(status: Status) -> str:
-    """What to type for a run that is not well."""
-    word = health(status).word
-    if word in ("dead", "no worker"):
-        return how_to_serve(status)
-    if word in ("stuck", "waiting"):
-        return typed("interrupt", status.run)
-    if word == "retrying":
-        return typed("logs", status.run, options="--follow")
-    if word == "held":
-        return f"temporal workflow describe {shlex.quote(f'--workflow-id={status.run}')}"
-    return typed("resume", status.run)
 
 
 def indented(text: str, style: str = "", margin: str = "    ") -> list[Line]:
@@ -189,13 +154,14 @@ def remedy(status: Status) -> Line:
     return to_type("To end the turn" if health(status).word in ("stuck", "waiting") else "To mend it", mend(status))
 
 
-def decisions(status: Status, *, follow: bool) -> list[Line]:
-    """What a blocked run waits for. With `follow`, the commands also serve it."""
+def decisions(status: Status, *, follow: bool, asked: Pending | None = None) -> list[Line]:
+    """What a blocked run waits for. With `follow`, the commands also serve it. `asked` is on the screen already."""
     lines: list[Line] = []
     for pending in status.pending:
         answers = choices(status.run, pending, follow=follow)
         width = max(len(command) for command, _ in answers)
-        lines += [[], *question(pending), [("  Type one of:", "dim")]]
+        lines += [] if pending == asked and not lines else [[], *question(pending)]
+        lines.append([("  Type one of:", "dim")])
         for command, meaning in answers:
             comment = f"{' ' * (width - len(command))}  # {meaning}" if meaning else ""
             lines.append(["    ", (command, "cyan"), (comment, "dim")])

@@ -4,10 +4,9 @@ import asyncio
 from contextlib import suppress
 
 from outlast.client.backend import Backend
-from outlast.client.sending import ConflictError
 from outlast.client.status import is_open
 from outlast.connection import cluster_config
-from outlast.errors import OutlastError, UnknownRunError
+from outlast.errors import ConflictError, OutlastError, UnknownRunError
 from outlast.names import UID_MEMO, WORKFLOW_TYPE
 from outlast.store.base import off_loop
 from outlast.store.runs import StoredRun

@@ -8,11 +8,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from outlast.client.sending import ConflictError
 from outlast.core.base import ID_PATTERN, MIB
 from outlast.core.state import RunRecord
 from outlast.core.text import clean, clean_json, one_line
-from outlast.errors import UsageError
+from outlast.errors import ConflictError, UsageError
 from outlast.store.journal import now_ms
 
 

@@ -10,11 +10,12 @@ from typing import Any
 from outlast.client.backend import Backend
 from outlast.client.follow import Watchdog
 from outlast.client.records import new_record
-from outlast.client.sending import ConflictError, deliver, earlier_sending, make_command
+from outlast.client.sending import deliver, earlier_sending, make_command
+from outlast.client.sources import inherit
 from outlast.core.events import Event, Restored
 from outlast.core.restoring import FORK
 from outlast.core.state import Origin, RunRecord
-from outlast.errors import OutlastError, UsageError
+from outlast.errors import ConflictError, OutlastError, UsageError
 from outlast.names import WAKE_SIGNAL
 from outlast.past.erasing import erase
 from outlast.past.targets import hold_target, usable
@@ -106,6 +107,8 @@ async def begin_fork(
     fork = await off_loop(StoredRun.create, backend.store, wanted)
     if not _is_same_fork(fork.record, wanted):
         raise ConflictError(f"There is a run {wanted.run} already. Give the fork a new id.")
+    if wanted.task_queue == old.task_queue:  # With a task queue of its own, it has been given its agent too.
+        await off_loop(inherit, fork, stored)
     try:
         await off_loop(hold_target, fork, command.model_copy(update={"version": version}))
     except UsageError:

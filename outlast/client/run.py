@@ -7,12 +7,12 @@ from typing import Any, Literal
 from outlast.client.follow import Until, follow
 from outlast.client.operations import Pollers
 from outlast.client.past import Past
-from outlast.client.sending import ConflictError, deliver, earlier_sending, make_command
+from outlast.client.sending import deliver, earlier_sending, make_command
 from outlast.client.status import Status, stored_status, with_present
 from outlast.core.commands import CommandType
 from outlast.core.events import Event
 from outlast.core.steering import objection
-from outlast.errors import TurnError, UsageError
+from outlast.errors import ConflictError, TurnError, UsageError
 from outlast.names import WAKE_SIGNAL
 from outlast.store.base import off_loop
 from outlast.store.envelope import BrokenError

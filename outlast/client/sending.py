@@ -12,13 +12,9 @@ from outlast.client.backend import Backend
 from outlast.connection import whoami
 from outlast.core.base import MAX_MESSAGE_BYTES, MIB
 from outlast.core.commands import Command, CommandType, first_problem
-from outlast.errors import UsageError
+from outlast.errors import ConflictError, UsageError
 from outlast.store.base import off_loop
 from outlast.store.runs import Sent, StoredRun
-
-
-class ConflictError(UsageError):
-    """The request is well formed, and does not fit the run as it stands."""
 
 
 class MessageConflictError(ConflictError):

@@ -5,8 +5,9 @@ from typing import Any
 from pydantic import Field
 from temporalio.client import WorkflowExecutionDescription, WorkflowExecutionStatus
 
+from outlast.client.advice import mend
 from outlast.client.backend import Backend
-from outlast.client.health import doing, health
+from outlast.client.health import doing, health, under_way
 from outlast.client.operations import Pollers, operations_of
 from outlast.core.base import Value
 from outlast.core.content import Usage
@@ -54,8 +55,9 @@ class Status(Value):
     def plain(self) -> dict[str, Any]:
         """As `outlast status --json` prints it."""
         word, _, reason, is_wrong = health(self)
+        fix = mend(self) if is_wrong and under_way(self) else None
         return self.model_dump(mode="json") | {
-            "health": {"word": word, "reason": reason, "is_wrong": is_wrong, "doing": doing(self)},
+            "health": {"word": word, "reason": reason, "is_wrong": is_wrong, "doing": doing(self), "fix": fix},
             "operations": [each.plain() for each in self.operations],
             "pending": [{"tool": None, "arguments": None} | each.plain() for each in self.pending],
         }

@@ -37,7 +37,9 @@ def choose(stored: StoredRun, spec: int | str) -> int:
     else:
         raise UsageError(f"{one_line(repr(spec), 60)} names no checkpoint. Use {_FORMS}.")
     if not 1 <= version <= newest:
-        raise UsageError(f"Run {run} has no checkpoint {version}; its newest is {newest}. See `outlast checkpoints`.")
+        raise UsageError(
+            f"Run {run} has no checkpoint {version}; its newest is {newest}. See `outlast checkpoints {run}`."
+        )
     if version < stored.checkpoints.layout.floor():
         raise pruned(stored, version)
     return version

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from outlast.errors import DamagedError, UsageError
+from outlast.errors import ConflictError, DamagedError
 from outlast.past.references import family_of, fork_holder, forks_of
 from outlast.store.layout import Layout
 from outlast.store.runs import RECORDS, StoredRun
@@ -11,7 +11,7 @@ from outlast.store.runs import RECORDS, StoredRun
 
 def refuse_if_forked(family: Sequence[StoredRun]) -> None:
     if forks := sorted({fork for each in family for fork, _ in forks_of(each)}):
-        raise UsageError(
+        raise ConflictError(
             f"Run {family[0].record.run} cannot be deleted while {', '.join(forks)} "
             f"{'is a fork' if len(forks) == 1 else 'are forks'} of it. Delete those first; to keep one, export it, "
             "delete it and import it, which makes it stand alone."
@@ -25,7 +25,7 @@ def bury(stored: StoredRun) -> list[StoredRun]:
     is_new = store.create(tombstone, b"")
     try:
         refuse_if_forked([stored])  # A fork pins and then looks for the tombstone, so one of us sees the other.
-    except UsageError:
+    except ConflictError:
         store.delete([tombstone] * is_new)
         raise
     buried = {stored.record.uid: stored}

@@ -106,9 +106,12 @@ class Difference(_Report):
     """Dispatched between the two."""
 
 
-def show(stored: StoredRun, version: int, *, whole: bool = True) -> Shown:
+def show(stored: StoredRun, version: int) -> Shown:
+    return show_state(stored, stored.checkpoints.load_at(version).state)
+
+
+def show_state(stored: StoredRun, state: State, *, whole: bool = True) -> Shown:
     """Unless `whole`, the entries and tasks are left out, which grow with the run."""
-    state = stored.checkpoints.load_at(version).state
     head, position = state.head, state.head.position
     spec = stored.spec(position.spec) if position.spec else AgentSpec(name="", models=())
     regions = []
@@ -127,7 +130,7 @@ def show(stored: StoredRun, version: int, *, whole: bool = True) -> Shown:
         )
     return Shown(
         run=stored.record.run,
-        version=version,
+        version=state.version,
         turn=head.turns,
         **{name: getattr(position, name) for name in ("stage", "iteration", "usage", "tool_calls", "taint")},
         spent=head.spent,

@@ -101,11 +101,12 @@ class GuardedRoute(APIRoute):
     """Checks the token before a byte of the body is read. Only GET is open to the read-only token."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
+        handle, takes = super().get_route_handler(), [each.alias for each in self.dependant.query_params]
 
         async def guarded(request: Request) -> Response:
             try:
                 request.state.outlast_access = _access(request)
+                _check_query(request, takes)
                 return await handle(await _JsonRequest.read(request) if request.method == "POST" else request)
             except ClientDisconnect:
                 return Response(status_code=400)
@@ -126,6 +127,14 @@ def _access(request: Request) -> str:
     if access == "read" and request.method != "GET":
         raise RefusalError("read_only", "This token may only look. Use the full one.")
     return access
+
+
+def _check_query(request: Request, takes: list[str]) -> None:
+    """A misspelt filter that was ignored would list runs that the caller did not mean."""
+    for name in request.query_params:
+        if name not in takes:
+            known = ", ".join(f"`{each}`" for each in takes) or "none"
+            raise UsageError(f"`{one_line(name, 60)}` in the query is unknown. This route takes {known}.")
 
 
 class _JsonRequest(Request):

@@ -9,10 +9,8 @@ from outlast.client.operations import Pollers
 from outlast.client.restoring import Restoring, begin_fork
 from outlast.core.events import Restored
 from outlast.errors import OutlastError
-from outlast.past import showing
-from outlast.past.choosing import choose
 from outlast.past.listing import CheckpointInfo
-from outlast.past.showing import Difference, Shown
+from outlast.past.showing import Difference, Shown, show_state
 from outlast.store.base import off_loop
 from outlast.store.runs import StoredRun
 from outlast.store.served import is_private
@@ -45,11 +43,14 @@ async def checkpoints(
 
 @router.get("/runs/{run}/show", response_model=Shown)
 async def show(
-    run: TheRun, at: _Spec = "latest", entries: Annotated[bool, Query(description="List entries and tasks.")] = True
+    site: TheSite,
+    run: TheRun,
+    at: _Spec = "latest",
+    entries: Annotated[bool, Query(description="List entries and tasks.")] = True,
 ) -> Json:
     """The run's state at a checkpoint."""
     stored = await run._stored()
-    return await off_loop(lambda: Json(showing.show(stored, choose(stored, at), whole=entries).plain()))
+    return await off_loop(lambda: Json(show_state(stored, site.watched.state_at(stored, at), whole=entries).plain()))
 
 
 @router.get("/runs/{run}/diff", response_model=Difference)

@@ -9,9 +9,8 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from outlast.client.sending import ConflictError
 from outlast.core.text import clean, one_line
-from outlast.errors import DamagedError, OutlastError, UnknownRunError, UsageError
+from outlast.errors import ConflictError, DamagedError, OutlastError, UnknownRunError, UsageError
 from outlast.web.shapes import Code
 
 STATUS_OF: dict[Code, int] = {

@@ -146,6 +146,8 @@ class Health(_Shape):
     reason: str
     is_wrong: bool
     doing: str
+    fix: str | None
+    """What to type when something is wrong, such as `outlast resume RUN` when nothing serves a local run."""
 
 
 class RunStatus(Status):

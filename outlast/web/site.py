@@ -15,6 +15,7 @@ from outlast.client.backend import Backend
 from outlast.client.operations import Pollers
 from outlast.core.text import one_line
 from outlast.names import queue_of
+from outlast.past.watching import Watched
 from outlast.store.base import off_loop, open_store
 from outlast.store.served import announced
 from outlast.web.problems import RefusalError
@@ -32,6 +33,7 @@ class Site:
     given_client: Client | None
     closing: asyncio.Event = field(default_factory=asyncio.Event)
     """Ends the waits and streams, which would keep a server from stopping."""
+    watched: Watched = field(default_factory=Watched)
     _own_client: Client | None = None
     _opening: asyncio.Lock = field(default_factory=asyncio.Lock)
 

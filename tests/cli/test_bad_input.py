@@ -25,7 +25,7 @@ from outlast.core.base import MAX_MESSAGE_BYTES
         ("run ok.toml hi --label team", "KEY=VALUE"),
         ("run ok.toml hi --context {", "not JSON"),
         ("run ok.toml hi --context []", "JSON object"),
-        ("run ok.toml hi --grace soon", "duration"),
+        ("run ok.toml hi --grace soon", "--grace: must be a duration"),
         ("run ok.toml hi --attach missing.png", "Cannot attach missing.png"),
         ("run ok.toml hi --attach huge.bin", "16 MiB"),
         ("run ok.toml hi --attach /dev/zero", "16 MiB"),

@@ -28,7 +28,7 @@ def test_every_surface_tells_a_stuck_step_from_a_waiting_one(sh):
     report = sh.quick("doctor", "--json").exits(1).json
     assert {each["run"]: each["fix"] for each in report["findings"] if each["run"]} == {
         run: f"outlast interrupt {run}",
-        idle: "outlast worker ./nobody.toml",
+        idle: "outlast worker FILE  # FILE defines the agent nobody",
     }
 
     def listed(*options):

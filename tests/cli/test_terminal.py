@@ -67,4 +67,5 @@ def test_a_piped_prompt_still_asks_and_leaving_the_question_decides_nothing(sh):
     terminal.expect("Allow it?")
     terminal.type("\x04")
     assert terminal.end() == 3 and f"outlast approve {run}" in terminal.text
+    assert "needs approval" not in terminal.text.partition("Allow it?")[2]
     assert sh.status(run)["state"] == "waiting_approval" and sh.world.lines() == []

@@ -171,3 +171,8 @@ def test_a_token_is_made_once_kept_private_and_checked(bare, monkeypatch):
         assert wrong not in str(raised.value)
     with pytest.raises(UsageError, match="`token` must hold"):
         create_app(token="")
+
+
+async def test_a_misspelt_filter_is_refused_and_not_ignored(api):
+    answer = await api.get("/v1/runs?labels=team=a")
+    assert refusal(answer) == (400, "invalid") and "`label`" in answer.json()["error"]["message"]

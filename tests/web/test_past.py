@@ -4,6 +4,7 @@ import asyncio
 
 from outlast import Agent, Worker
 from outlast.models import ScriptedModel, call
+from outlast.store.checkpoints import Checkpoints
 from tests.support.tools import append
 from tests.web.serving import refusal, settled
 
@@ -37,6 +38,22 @@ async def test_checkpoints_are_paged_shown_and_compared(api, client, serve, star
     assert refusal(await api.get(f"{run}/show?at=999")) == (400, "invalid")
 
 
+async def test_a_watched_run_is_folded_only_as_far_as_it_has_grown(api, client, serve, start, monkeypatch):
+    await serve(SCRIPT, tools=[append])
+    run_id = (await settled(api, run := await start()))["run"]
+    await api.get(f"{run}/show")
+    await api.post(f"{run}/send", json={"message": "More."})
+    await settled(api, run)
+    wanted = (await client.run(run_id).show()).plain()
+
+    with monkeypatch.context() as patched:
+        patched.delattr(Checkpoints, "load_at")
+        assert (await api.get(f"{run}/show")).json() == wanted
+
+    await client.run(run_id).restore("turn:1")
+    assert (await api.get(f"{run}/show")).json() == (await client.run(run_id).show()).plain() != wanted
+
+
 async def test_a_restore_or_a_fork_repeated_with_its_key_is_made_once(api, world, serve, start):
     await serve(SCRIPT, tools=[append])
     run, run_id = await two_turns(api, start)
@@ -55,6 +72,7 @@ async def test_a_restore_or_a_fork_repeated_with_its_key_is_made_once(api, world
     assert refusal(await api.post(f"{run}/fork", json={"to": 1, "id": fork["run"]})) == (409, "conflict")
     assert refusal(await api.post(f"{run}/fork", json={"to": 1, "agent": "other"})) == (409, "not_served")
     assert refusal(await api.post(f"{run}/fork", json={"to": 1, "workspace": ".."})) == (403, "forbidden")
+    assert refusal(await api.delete(run)) == (409, "conflict")
     unhurried = await api.post(f"{run}/fork?wait=0", json={"to": "turn:1", "id": f"{run_id}-later"})
     assert unhurried.status_code == 202
     assert (await settled(api, f"/v1/runs/{unhurried.json()['run']}"))["state"] == "paused"

@@ -31,6 +31,10 @@ export function problemLine() {
   return { element, show: (error) => setText(element, error?.message ?? "") };
 }
 
+/** What to type for a run that nothing serves. Other troubles have buttons. */
+export const howToServe = ({ word, fix }) =>
+  fix && ["dead", "no worker"].includes(word) && [" To serve it: ", h("code", fix)];
+
 export function facts(pairs) {
   const rows = pairs.filter(([, value]) => value).map(([name, value]) => h("div", h("dt", name), h("dd", value)));
   return h("dl.facts", rows);

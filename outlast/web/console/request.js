@@ -5,7 +5,7 @@ import { button, sender } from "./commands.js";
 import { checkbox, fill, h, newId, setText } from "./dom.js";
 import { ago, moment, oneLine, sentence } from "./format.js";
 import { icon } from "./icons.js";
-import { facts, problemLine, runLink } from "./parts.js";
+import { facts, howToServe, problemLine, runLink } from "./parts.js";
 import { proposal } from "./proposal.js";
 import { session } from "./session.js";
 import { readable, spelt } from "./visible.js";
@@ -163,7 +163,7 @@ export function requestCard(status, pending, { showsRun, isSudden, onAnswered })
       const said = `${past}: ${spelt(isCall ? callLabel(pending) : oneLine(withoutSetting(pending.detail)))}`;
       const delay = health.word === "no worker" ? "It is saved, and takes effect when a worker is started." : "";
       card.answeredAt = performance.now();
-      fill(outcome, icon("check"), h("span", said, delay && h("strong", delay)));
+      fill(outcome, icon("check"), h("span", said, delay && h("strong", delay, howToServe(health))));
       if (element.contains(document.activeElement)) element.focus({ preventScroll: true });
       element.classList.add("answered");
       onAnswered(`${sentence(said)} ${delay}`);

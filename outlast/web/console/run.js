@@ -5,7 +5,7 @@ import { button } from "./commands.js";
 import { composer } from "./composer.js";
 import { details } from "./details.js";
 import { announce, fill, h, redrawing } from "./dom.js";
-import { emptyState, healthPill, loading, problemLine, runLink } from "./parts.js";
+import { emptyState, healthPill, howToServe, loading, problemLine, runLink } from "./parts.js";
 import { poll } from "./poll.js";
 import { requestList } from "./requests.js";
 import { session } from "./session.js";
@@ -85,7 +85,7 @@ function runView({ run, agent, parent, created_at }, signal, refresh, refreshInb
   }
 
   const showTrouble = redrawing(trouble, ({ health, waits }) => {
-    if (health) return h("p.notice.bad", readable(health.reason), " ", adviceFor(health));
+    if (health) return h("p.notice.bad", readable(health.reason), " ", adviceFor(health), howToServe(health));
     return waits && h("p.notice.info", waits);
   });
   const head = h(
@@ -114,7 +114,7 @@ function runView({ run, agent, parent, created_at }, signal, refresh, refreshInb
       lastState = state;
       pill.update(status);
       const isNews = health.is_wrong && health.reason && health.reason !== toldError;
-      showTrouble(isNews ? { health: { word: health.word, reason: health.reason } } : { waits });
+      showTrouble(isNews ? { health: { word: health.word, reason: health.reason, fix: health.fix } } : { waits });
       controls?.update(status, isPausing);
       box?.update(status);
       requests.update([status], askedAt);

@@ -177,9 +177,10 @@ async def test_commands_wait_for_a_worker_and_one_whose_reply_is_lost_is_applied
     await console.open()
     await console.button("Approve").click()
     await expect(page.get_by_role("article")).to_contain_text("takes effect when a worker is started")
+    await expect(page.get_by_role("article")).to_contain_text("To serve it: outlast worker FILE")
 
     await console.open(turn.run)
-    await expect(page.get_by_text("No worker polls the task queue")).to_be_visible()
+    await expect(page.get_by_text("No worker polls the task queue")).to_contain_text("outlast worker FILE")
     await page.route("**/send", lose_the_reply, times=1)
     await page.get_by_role("textbox", name="Message").fill("And hurry")
     await console.button("Send").click()

@@ -1,6 +1,5 @@
 """Which agent file serves a local run: the one that it began with, until `--agent` chooses another."""
 
-from outlast.cli import inputs
 from outlast.core.base import Value
 from outlast.store.envelope import seal, unseal
 from outlast.store.layout import newest_first, number_in
@@ -12,13 +11,6 @@ class Source(Value):
     model: str | None = None
     is_replacement: bool = False
     """Its agent then takes the run's name for it, whatever the file calls it."""
-
-
-def absolute(reference: str) -> str:
-    from outlast.agent_file import split_reference
-
-    file, name = split_reference(reference)
-    return inputs.absolute(file) + (f":{name}" if name else "")
 
 
 def source_of(stored: StoredRun) -> Source:
@@ -35,6 +27,12 @@ def replace(stored: StoredRun, source: Source) -> None:
     number = max(map(number_in, stored.store.keys(_prefix(stored), 1)), default=0) + 1
     while not stored.store.create(_prefix(stored) + newest_first(number), seal(source.dump())):
         number += 1
+
+
+def inherit(fork: StoredRun, origin: StoredRun) -> None:
+    """A fork keeps the choice that was made for its origin, unless it has had one of its own. This blocks."""
+    if (source := source_of(origin)).is_replacement and not fork.store.keys(_prefix(fork), 1):
+        fork.store.create(_prefix(fork) + newest_first(1), seal(source.dump()))
 
 
 def _prefix(stored: StoredRun) -> str:

@@ -7,6 +7,8 @@ UID_MEMO = "outlast_uid"
 SEARCH_ATTRIBUTES = ("OutlastAgent", "OutlastState", "OutlastStage")
 WAKE_SIGNAL = "wake"
 """Carries no command: it has the workflow look at the store again."""
+GIVEN_BACK = "GivenBack"
+"""The type of an activity's failure that is none: a full worker has left the step to another."""
 WORKFLOW_TASK_TIMEOUT_S = 5
 """A task that a worker dies with waits this long. Ours take milliseconds, and one that times out is only repeated."""
 

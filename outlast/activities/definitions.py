@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 from typing import Any, get_args
 
@@ -21,6 +22,7 @@ from outlast.activities.job import HaltedError, Job, interval_s, ticks_s
 from outlast.activities.model_call import call_model
 from outlast.activities.pulse import Pulse
 from outlast.activities.recovery import check_call, close_lost
+from outlast.activities.slots import GivenBackError
 from outlast.activities.tool_call import call_tool
 from outlast.activities.upkeep import prune_if_due
 from outlast.core.cursor import ActivityKind, Commit, Cursor, cursor_of
@@ -28,7 +30,7 @@ from outlast.core.state import Step, StepKind
 from outlast.core.steps import Lost
 from outlast.core.summary import TERMINAL
 from outlast.errors import DamagedError, DeletedRunError, MissingKeyError, StoreError
-from outlast.names import ACTIVITY_PREFIX
+from outlast.names import ACTIVITY_PREFIX, GIVEN_BACK
 
 _CARRY_OUT: dict[StepKind, Callable[[Job, Step], Awaitable[None]]] = {
     "model_call": call_model,
@@ -182,6 +184,9 @@ async def _explained(host: Host, uid: str, work: Coroutine[Any, Any, Cursor]) ->
     """Temporal tries again what may pass. Anything else parks the run, with the reason in its status."""
     try:
         return await work
+    except GivenBackError:
+        said, at_once = f"Worker {host.name} is full, and another has room.", timedelta(milliseconds=1)
+        raise ApplicationError(said, type=GIVEN_BACK, next_retry_delay=at_once, category=_QUIET) from None
     except (StoreError, WrongWorkerError, MissingKeyError) as error:
         _log.warning("%s", error)
         raise ApplicationError(str(error), type=type(error).__name__, category=_QUIET) from None

@@ -16,7 +16,7 @@ from outlast.activities.errand import Errand
 from outlast.activities.files import transact_with_files
 from outlast.activities.host import Host, OpenRun
 from outlast.activities.pulse import Pulse
-from outlast.activities.slots import Slots
+from outlast.activities.slots import GivenBackError, Slots
 from outlast.core.change import Change
 from outlast.core.events import timestamp
 from outlast.core.state import Attempt, State
@@ -109,8 +109,8 @@ class Job:
             self.pulse.phase = "waiting"
             with self.pulse.waiting_on(owner):
                 await self.wait_for(taking)
-            if taking.cancel():
-                raise HaltedError
+            if taking.cancel() or taking.cancelled():
+                raise HaltedError if self.halted.done() else GivenBackError
         try:
             yield
         finally:

@@ -8,10 +8,23 @@ import asyncio
 import heapq
 import itertools
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from outlast.core.state import RunRecord
 
 _DEFAULT_PRIORITY = 3
+
+
+class GivenBackError(Exception):
+    """The step is to wait in Temporal again, since another worker has room for it."""
+
+
+class _Place(NamedTuple):
+    at: float
+    arrival: int
+    key: str
+    record: RunRecord
+    turn: asyncio.Future[None]
 
 
 @dataclass
@@ -20,12 +33,12 @@ class _Line:
 
     now: float = 0
     next_at: dict[str, float] = field(default_factory=dict)
-    waiting: list[tuple[float, int, str, asyncio.Future[None]]] = field(default_factory=list)
+    waiting: list[_Place] = field(default_factory=list)
 
     def pop(self) -> asyncio.Future[None]:
-        self.now, _, _, turn = heapq.heappop(self.waiting)
+        self.now, *_, turn = heapq.heappop(self.waiting)
         if len(self.next_at) > 2 * len(self.waiting) + 100:
-            keys = {key for _, _, key, _ in self.waiting}
+            keys = {each.key for each in self.waiting}
             self.next_at = {key: at for key, at in self.next_at.items() if key in keys}
         return turn
 
@@ -33,15 +46,20 @@ class _Line:
 class Slots:
     def __init__(self, count: int) -> None:
         self.count, self.taken = count, 0
+        self.has_line = asyncio.Event()
         self._lines: dict[int, _Line] = {}
         self._arrivals = itertools.count()
 
     @property
     def waiting(self) -> int:
-        return sum(not each[3].done() for line in list(self._lines.values()) for each in list(line.waiting))
+        return sum(not each.turn.done() for line in list(self._lines.values()) for each in list(line.waiting))
+
+    def queues_waiting(self) -> set[str]:
+        places = (each for line in self._lines.values() for each in line.waiting)
+        return {each.record.task_queue for each in places if not each.turn.done()}
 
     def take(self, record: RunRecord) -> asyncio.Future[None]:
-        """Done once the slot is the caller's. Cancel it to give up; if that fails, the slot must be released."""
+        """Done once the slot is the caller's. Cancel it to give up, as `give_back` does; if it is done, release."""
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         if self.taken < self.count:
             self.taken += 1
@@ -50,15 +68,34 @@ class Slots:
         line, key = self._lines.setdefault(record.priority or _DEFAULT_PRIORITY, _Line()), record.fairness_key or ""
         at = max(line.now, line.next_at.get(key, 0))
         line.next_at[key] = at + 1 / (record.fairness_weight or 1)
-        heapq.heappush(line.waiting, (at, next(self._arrivals), key, turn))
+        heapq.heappush(line.waiting, _Place(at, next(self._arrivals), key, record, turn))
+        self.has_line.set()
         return turn
+
+    def give_back(self, queue: str, count: int) -> set[str]:
+        """Cancel the waits that would end last, and so lose least by starting again. Returns their runs."""
+        runs = set()
+        for priority in sorted(self._lines, reverse=True):
+            line = self._lines[priority]
+            for each in sorted(line.waiting, reverse=True):
+                if count and each.record.task_queue == queue and each.turn.cancel():
+                    count, line.next_at[each.key] = count - 1, each.at
+                    runs.add(each.record.run)
+            line.waiting = sorted(each for each in line.waiting if not each.turn.done())  # Sorted, it is a heap.
+            self._drop_if_empty(priority)
+        return runs
+
+    def _drop_if_empty(self, priority: int) -> None:
+        if not self._lines[priority].waiting:
+            del self._lines[priority]
+        if not self._lines:
+            self.has_line.clear()
 
     def release(self) -> None:
         while self._lines:
             priority = min(self._lines)
             turn = self._lines[priority].pop()
-            if not self._lines[priority].waiting:
-                del self._lines[priority]
+            self._drop_if_empty(priority)
             if not turn.done():
                 turn.set_result(None)
                 return

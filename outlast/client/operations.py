@@ -16,10 +16,10 @@ from outlast.core.events import timestamp
 from outlast.core.progress import Operation, Report, Snapshot, resolve
 from outlast.home import home
 from outlast.incarnations import Incarnations
-from outlast.names import ACTIVITY_PREFIX
+from outlast.names import ACTIVITY_PREFIX, GIVEN_BACK
 from outlast.store.journal import now_ms
 
-_POLLER_SILENCE_MS = 75_000
+POLLER_SILENCE_MS = 75_000
 """A worker renews its long poll every minute. Temporal goes on listing a dead one for five."""
 _FIRST_BEAT_MS = 5000
 _UNITS = {"model_call": "tokens", "tool_call": "items", "harness_turn": "events"}
@@ -49,7 +49,7 @@ class Pollers:
         with connection.explained():
             answer = await connection.temporal.workflow_service.describe_task_queue(request, timeout=RPC_TIMEOUT)
         return any(
-            now_ms() - poller.last_access_time.ToMilliseconds() < _POLLER_SILENCE_MS
+            now_ms() - poller.last_access_time.ToMilliseconds() < POLLER_SILENCE_MS
             and here.fate(poller.identity.rpartition("/")[2]) != "dead"
             for poller in answer.pollers
             if not connection.server or not here.can_tell
@@ -88,7 +88,9 @@ async def _snapshot(backend: Backend, info: PendingActivityInfo, queue: str, pol
         detail = "Its activity is paused in Temporal. `temporal activity unpause` lets it go on."
     elif not is_begun:
         detail = await _why_not_begun(queue, pollers)
-    if info.HasField("last_failure") and not failure.HasField("timeout_failure_info"):
+    if failure.application_failure_info.type == GIVEN_BACK:
+        report = report if is_begun else None
+    elif info.HasField("last_failure") and not failure.HasField("timeout_failure_info"):
         at_ms = info.next_attempt_schedule_time.ToMilliseconds()
         then = f"It is tried again at {timestamp(at_ms)}." if at_ms else detail or "It is being tried again."
         cause = await (await backend.connection()).temporal.data_converter.decode_failure(failure)

@@ -28,6 +28,7 @@ from outlast.store.base import off_loop
 from outlast.store.served import announce
 from outlast.worker.boot import find_leftovers, recover
 from outlast.worker.requests import request_activities
+from outlast.worker.sharing import share_steps
 from outlast.worker.stalls import stalled_steps
 from outlast.workflows.run import RunWorkflow
 
@@ -52,6 +53,7 @@ class Engine:
 
     async def start(self) -> None:
         self.host.indexed = bool(self._connection.server) or await register_attributes(self._connection.temporal)
+        self._chore(share_steps(self.host, self._connection.temporal))
         if self._connection.server:
             self._chore(self._keep_server_up())
         if self.host.notifier:

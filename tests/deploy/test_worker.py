@@ -18,7 +18,7 @@ from outlast.core.state import RunRecord
 from outlast.errors import StoreError
 from outlast.models import ScriptedModel, call
 from outlast.models.scripted import echo
-from outlast.worker import health
+from outlast.worker import health, sharing
 from outlast.workflows import run as run_workflow
 from tests.deploy.ports import free_port, get
 from tests.support.histories import histories
@@ -99,6 +99,56 @@ async def test_a_full_worker_takes_commands_and_frees_its_slot_to_the_most_urgen
         await hog.run.cancel()
         await asyncio.gather(*(turn.result() for turn in turns))
     assert asked == ["hog", "high", "usual", "low"]
+
+
+async def test_the_steps_given_back_are_the_last_in_line_and_come_back_to_their_places():
+    slots, other = Slots(1), record(5).model_copy(update={"task_queue": "other"})
+    slots.take(record())
+    records = [record(1), record(key="a"), record(key="a"), record(key="b"), record(5), other]
+    turns = [slots.take(each) for each in records]
+    assert slots.give_back("q", 2) == {"r"}
+    assert [at for at, turn in enumerate(turns) if turn.cancelled()] == [2, 4]
+    turns[2], later_b = slots.take(records[2]), slots.take(records[3])
+    for turn in (turns[0], turns[1], turns[3], turns[2], later_b, turns[5]):
+        assert not turn.done() and slots.has_line.is_set()
+        slots.release()
+        assert turn.done()
+    assert not slots.has_line.is_set()
+
+
+async def test_a_full_worker_leaves_steps_to_one_with_room_and_keeps_them_while_all_are_full(world, send, monkeypatch):
+    asked, looks, look, go = [], [], sharing._others_with_room, threading.Event()
+
+    async def model(request):
+        asked.append(echo(request))
+        await until(go.is_set)
+        return "done"
+
+    async def watched(*args):
+        looks.append(await look(*args))
+        return looks[-1]
+
+    monkeypatch.setattr(sharing, "_LOOK_EVERY_S", 0.05)
+    monkeypatch.setattr(sharing, "_others_with_room", watched)
+    async with worker_of(world, model, slots=1) as first:
+        turns = [await send("hog")]
+        await until(lambda: asked)
+        turns.append(await send("moved"))
+        await until(lambda: looks)
+        assert set(looks) == {0}, "alone, it has nobody to leave a step to"
+        async with worker_of(world, model, slots=1) as second:
+            await until(lambda: "moved" in asked)
+            assert not (await turns[1].run.status()).plain()["health"]["is_wrong"]
+
+            turns.append(await send("last"))
+            store, slots = first._engine.host.store, [each._engine.host.slots for each in (first, second)]
+            await until(lambda: len(store.keys("full/")) == 2)
+            looks.clear()
+            await until(lambda: looks[-3:] == [0, 0, 0] and sum(each.waiting for each in slots) == 1)
+            go.set()
+            assert [await turn.result() for turn in turns] == ["done"] * 3
+            await until(lambda: not store.keys("full/"))
+    assert asked == ["hog", "moved", "last"] and world.ends(turns[1].run) == ["model completed"]
 
 
 async def test_priority_reaches_every_execution_sub_agent_and_fork(world, client, own, serve, send, monkeypatch):

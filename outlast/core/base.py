@@ -26,6 +26,13 @@ class Value(BaseModel):
         return self.model_dump(mode="json", exclude_defaults=True)
 
 
+class Result(Value):
+    """What a command reports. Its JSON has every field, so that a reader needs to know no default."""
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+
 class Editable(BaseModel):
     """A part of the head. None is only ever a default, so it is never stored and a delta can use it for `deleted`."""
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Literal
 
-from outlast.core.base import Value
+from outlast.core.base import Result
 from outlast.core.cursor import call_label
 from outlast.core.events import Event, timestamp
 from outlast.core.spec import Checkpointing
 from outlast.core.summary import TaskProgress
 from outlast.core.text import one_line
+from outlast.store.bulk import size_of
 from outlast.store.checkpoints import sealed_full
 from outlast.store.envelope import BrokenError, checksum, is_compressed
 from outlast.store.layout import number_in
@@ -22,7 +23,7 @@ _LOOK_BACK = 300
 """How far before a page a call's start is looked for. Only its start has its arguments."""
 
 
-class CheckpointInfo(Value):
+class CheckpointInfo(Result):
     version: int
     type: Literal["full", "incremental"]
     base_version: int | None
@@ -37,9 +38,6 @@ class CheckpointInfo(Value):
     turn: int
     stage: str
     did: str
-
-    def plain(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
 
 
 def list_checkpoints(stored: StoredRun, before: int | None = None, limit: int | None = None) -> list[CheckpointInfo]:
@@ -119,7 +117,7 @@ def space(stored: StoredRun) -> tuple[int, int]:
     checkpoints, layout = stored.checkpoints, stored.checkpoints.layout
     first, last = layout.floor(), checkpoints.newest_version()
     stored_bytes = sum(len(sealed or b"") for _, _, sealed in checkpoints.read(first - 1, last))
-    stored_bytes += sum(len(stored.store.get([key])[0] or b"") for key in stored.store.keys(layout.fulls))
+    stored_bytes += size_of(stored.store, stored.store.keys(layout.fulls))
     sizes = []
     for version in sorted({first + (last - first) * at // (_SAMPLES - 1) for at in range(_SAMPLES)}) if last else ():
         try:

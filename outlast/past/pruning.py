@@ -1,33 +1,29 @@
 """Giving up old versions. Each step is safe to repeat, and none can leave a kept version without what it needs."""
 
 from contextlib import suppress
-from typing import Any
 
 from outlast import snapshots
-from outlast.core.base import MIB, Value
+from outlast.core.base import MIB, Result
 from outlast.errors import UsageError
 from outlast.past.references import References, forks_of
 from outlast.past.targets import files_at
 from outlast.snapshots.packs import prefix_of
 from outlast.store.archive import Archive
+from outlast.store.bulk import remove
 from outlast.store.envelope import BrokenError
 from outlast.store.layout import DELETED, number_in
 from outlast.store.runs import StoredRun
 
 _PACK_VERSIONS = 1024
 _PACK_BYTES = 4 * MIB
-_KEYS_AT_ONCE = 256
 
 
-class Pruned(Value):
+class Pruned(Result):
     run: str
     pruned: int
     """How many versions can no longer be restored."""
     oldest: int
     bytes_freed: int
-
-    def plain(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
 
 
 def prune(stored: StoredRun, keep: int) -> Pruned:
@@ -45,7 +41,7 @@ def prune(stored: StoredRun, keep: int) -> Pruned:
         if layout.floor() == DELETED and not store.keys(layout.incrementals, 1):
             layout.erase()  # A delete has overtaken this, and could not know of what was packed since.
     # The newest full checkpoint below the floor stays, since the oldest kept versions load from it.
-    freed_bytes += _remove(stored, [key for key in store.keys(layout.fulls) if number_in(key) <= floor][1:])
+    freed_bytes += remove(stored.store, [key for key in store.keys(layout.fulls) if number_in(key) <= floor][1:])
     freed_bytes += _collect_files(stored, floor)
     store.delete([key for key in store.keys(layout.floors) if key != layout.tombstone][1:])
     return Pruned(run=stored.record.run, pruned=floor - was, oldest=floor, bytes_freed=max(freed_bytes, 0))
@@ -63,15 +59,7 @@ def _pack(stored: StoredRun, floor: int) -> int:
             added_bytes += archive.add(plains)
             plains, size_bytes = [], 0
     packed = [key for key in stored.store.keys(layout.incrementals) if number_in(key) <= archive.last]
-    return _remove(stored, packed) - added_bytes
-
-
-def _remove(stored: StoredRun, keys: list[str]) -> int:
-    freed_bytes = 0
-    for batch in (keys[start : start + _KEYS_AT_ONCE] for start in range(0, len(keys), _KEYS_AT_ONCE)):
-        freed_bytes += sum(len(value or b"") for value in stored.store.get(batch))
-        stored.store.delete(batch)
-    return freed_bytes
+    return remove(stored.store, packed) - added_bytes
 
 
 def _collect_files(stored: StoredRun, floor: int) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from outlast import snapshots
-from outlast.core.base import Value
+from outlast.core.base import Result, Value
 from outlast.core.content import ToolResult, Usage, attachments_of
 from outlast.core.cursor import call_label
 from outlast.core.events import Write, shown_arguments
@@ -18,11 +18,6 @@ from outlast.past.since import read_since
 from outlast.store.runs import StoredRun
 
 TaskStatus = Literal["open", "running", "completed", "failed"]
-
-
-class _Report(Value):
-    def plain(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
 
 
 class Task(Value):
@@ -59,7 +54,7 @@ class ShownRegion(Value):
     entries: tuple[ShownEntry, ...]
 
 
-class Shown(_Report):
+class Shown(Result):
     run: str
     version: int
     turn: int
@@ -89,7 +84,7 @@ class RegionChange(Value):
     removed: tuple[ShownEntry, ...]
 
 
-class Difference(_Report):
+class Difference(Result):
     """From checkpoint `since` to checkpoint `at`. Each pair is the value at the one, then at the other."""
 
     run: str

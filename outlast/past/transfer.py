@@ -16,6 +16,7 @@ from outlast.errors import DamagedError, OutlastError, UsageError
 from outlast.past.choosing import kept
 from outlast.past.references import References, family_of
 from outlast.store.base import Store
+from outlast.store.bulk import values_of
 from outlast.store.checkpoints import Checkpoints, sealed_full
 from outlast.store.envelope import NewerFormatError, seal, unseal
 from outlast.store.glance import glance
@@ -24,7 +25,6 @@ from outlast.store.runs import StoredRun
 
 FORMAT = 1
 _MANIFEST = "outlast-export"
-_KEYS_AT_ONCE = 16
 
 
 class _Manifest(Value):
@@ -88,13 +88,10 @@ def _values(stored: StoredRun) -> Iterator[tuple[str, bytes]]:
         ]
         shared = [key for key, sealed in (stored.find_shared(*parts) for parts in names) if sealed]
         sources = {f"{layout.uid}/{key.partition('/')[2]}": key for key in shared + snapshot_keys} | sources
-    keys = list(sources)
-    for batch in (keys[start : start + _KEYS_AT_ONCE] for start in range(0, len(keys), _KEYS_AT_ONCE)):
-        for key, value in zip(batch, store.get([sources[key] for key in batch]), strict=True):
-            if value is not None:
-                if not layout.is_mark(key):
-                    unseal(key, value)
-                yield key, value
+    for key, value in values_of(store, list(sources.values())):
+        if not layout.is_mark(key):
+            unseal(key, value)
+        yield f"{layout.uid}/{key.partition('/')[2]}", value
 
 
 def import_run(store: Store, path: Path) -> RunRecord:

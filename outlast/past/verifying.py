@@ -3,19 +3,17 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 from outlast import snapshots
-from outlast.core.base import Value
+from outlast.core.base import Result, Value
 from outlast.errors import DamagedError
 from outlast.past.choosing import newest_sound
 from outlast.past.references import References
+from outlast.store.bulk import values_of
 from outlast.store.checkpoint import LINK_CHARS
 from outlast.store.envelope import BrokenError, damaged, unseal
 from outlast.store.layout import number_in
 from outlast.store.runs import StoredRun
-
-_KEYS_AT_ONCE = 16
 
 
 class Damage(Value):
@@ -24,16 +22,13 @@ class Damage(Value):
     problem: str
 
 
-class Verified(Value):
+class Verified(Result):
     run: str
     ok: bool
     versions: int
     """How many were checked."""
     damaged: tuple[Damage, ...]
     newest_sound: int | None
-
-    def plain(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
 
 
 def verify(stored: StoredRun, version: int | None = None) -> Verified:
@@ -94,10 +89,8 @@ def _other_values(stored: StoredRun) -> Iterator[Damage]:
     keys = [
         key for key in stored.store.keys(f"{layout.uid}/") if not key.startswith((layout.incrementals, layout.fulls))
     ]
-    for batch in (keys[start : start + _KEYS_AT_ONCE] for start in range(0, len(keys), _KEYS_AT_ONCE)):
-        for key, sealed in zip(batch, stored.store.get(batch), strict=True):
-            if sealed is not None and not layout.is_mark(key):
-                yield from _value(key, sealed)
+    for key, sealed in values_of(stored.store, [key for key in keys if not layout.is_mark(key)]):
+        yield from _value(key, sealed)
 
 
 def _references(stored: StoredRun, needed: References) -> Iterator[Damage]:

@@ -8,10 +8,10 @@ from outlast.errors import DamagedError
 from outlast.snapshots.packs import Reader, Ref, prefix_of, version_of
 from outlast.snapshots.tree import differing, load, read_manifest, read_node
 from outlast.store.base import Store
+from outlast.store.bulk import remove
 from outlast.store.envelope import damaged
 
 T = TypeVar("T")
-_PACKS_AT_ONCE = 16
 
 
 class _Reach:
@@ -85,12 +85,7 @@ def collect(store: Store, record: RunRecord, keep_ids: Iterable[str], floor_vers
     floor_version = min(floor_version, max(map(version_of, own & kept), default=0))
     if not (old := {pack for pack in own if version_of(pack) < floor_version}):
         return 0
-    keys, freed_bytes = sorted(prefix + pack for pack in old - _Reach(store, record, kept).whole()), 0
-    for start in range(0, len(keys), _PACKS_AT_ONCE):
-        batch = keys[start : start + _PACKS_AT_ONCE]
-        freed_bytes += sum(len(value or b"") for value in store.get(batch))
-        store.delete(batch)
-    return freed_bytes
+    return remove(store, sorted(prefix + pack for pack in old - _Reach(store, record, kept).whole()))
 
 
 def changes(store: Store, record: RunRecord, old: str, new: str) -> dict[str, Literal["added", "changed", "removed"]]:

@@ -1,9 +1,8 @@
 """The store's side of deleting a run: a tombstone first, the record last, so that a killed delete can be repeated."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
-from outlast.errors import ConflictError, DamagedError
+from outlast.errors import ConflictError
 from outlast.past.references import family_of, fork_holder, forks_of
 from outlast.store.layout import Layout
 from outlast.store.runs import RECORDS, StoredRun
@@ -21,7 +20,7 @@ def refuse_if_forked(family: Sequence[StoredRun]) -> None:
 def bury(stored: StoredRun) -> list[StoredRun]:
     """Stop every writer of the run and of its children, and return them all."""
     store, tombstone = stored.store, stored.checkpoints.layout.tombstone
-    _unlist(stored)
+    stored.unlist()
     is_new = store.create(tombstone, b"")
     try:
         refuse_if_forked([stored])  # A fork pins and then looks for the tombstone, so one of us sees the other.
@@ -31,19 +30,10 @@ def bury(stored: StoredRun) -> list[StoredRun]:
     buried = {stored.record.uid: stored}
     while found := [each for each in family_of(stored) if each.record.uid not in buried]:
         for child in found:
-            _unlist(child)
+            child.unlist()
             store.create(child.checkpoints.layout.tombstone, b"")
             buried[child.record.uid] = child
     return list(buried.values())
-
-
-def _unlist(stored: StoredRun) -> None:
-    """Until its record is gone it is listed as open, so that a delete that was killed shows."""
-    listing = stored.checkpoints.listing
-    listing.open_at(0)
-    with suppress(DamagedError):
-        if newest := stored.checkpoints.newest():
-            listing.drop_end(newest.header.at_ms)
 
 
 def erase(family: Sequence[StoredRun]) -> None:

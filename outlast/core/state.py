@@ -307,6 +307,8 @@ class Head(Editable):
     allowed_tools: list[str] = Field(default_factory=list)
     turn: Turn | None = None
     ending: Ending | None = None
+    window: int = 0
+    """The model's, as of the last turn that has ended."""
     paused: bool = False
     restoring: Restoring | None = None
     is_restored: bool = False
@@ -348,6 +350,12 @@ class State:
     @property
     def has_harness(self) -> bool:
         return bool(self.head.turn.harness if self.head.turn else self.head.harness)
+
+    @property
+    def window(self) -> int:
+        """The model's, or 0 until one has been called."""
+        turn = self.head.turn
+        return turn.window if turn and turn.model_calls and not turn.harness else self.head.window
 
     def last_reply(self) -> int:
         """Where the newest reply is. Open calls are always that reply's."""

@@ -144,5 +144,5 @@ def end_turn(change: Change, ending: Ending, reason: str = "", by: str = "") -> 
         usage=turn.usage,
         duration_ms=max(change.now_ms - turn.started_ms, 0),
     )
-    head.turn, head.ending = None, ending
+    head.window, head.turn, head.ending = change.state.window, None, ending
     return True

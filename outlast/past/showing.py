@@ -9,9 +9,10 @@ from outlast.core.base import Result, Value
 from outlast.core.content import ToolResult, Usage, attachments_of
 from outlast.core.cursor import call_label
 from outlast.core.events import Write, shown_arguments
+from outlast.core.regions import budget_of
 from outlast.core.restoring import result_in
 from outlast.core.settings import Taint
-from outlast.core.spec import AgentSpec
+from outlast.core.spec import CONVERSATION, AgentSpec
 from outlast.core.state import ITEMS, Entry, State
 from outlast.core.summary import checklist_items
 from outlast.past.since import read_since
@@ -67,7 +68,7 @@ class Shown(Result):
     taint: Taint
     has_files: bool
     window: int | None
-    """The model's window in tokens, while a turn is open and has called its model."""
+    """The model's window in tokens, once it has been called."""
     tasks: tuple[Task, ...]
     regions: tuple[ShownRegion, ...]
 
@@ -112,13 +113,12 @@ def show_state(stored: StoredRun, state: State, *, whole: bool = True) -> Shown:
     regions = []
     for name, entries in state.regions.items():
         region = spec.region(name)
-        share = head.turn and region.share and int(head.turn.window * region.share)
         regions.append(
             ShownRegion(
                 name=name,
                 kind="checklist" if name == ITEMS else region.kind,
                 tokens=sum(entry.tokens for entry in entries),
-                max_tokens=region.max_tokens or int(share or 0) or None,
+                max_tokens=budget_of(region, state.window, 0 if name in (CONVERSATION, ITEMS) else None) or None,
                 taint=position.region_taints.get(name, "public"),
                 entries=tuple(map(_shown, entries)) if whole else (),
             )
@@ -130,7 +130,7 @@ def show_state(stored: StoredRun, state: State, *, whole: bool = True) -> Shown:
         **{name: getattr(position, name) for name in ("stage", "iteration", "usage", "tool_calls", "taint")},
         spent=head.spent,
         has_files=bool(position.files),
-        window=turn.window if (turn := head.turn) and turn.model_calls and not turn.harness else None,
+        window=state.window or None,
         tasks=tuple(_tasks(state).values()) if whole else (),
         regions=tuple(regions),
     )

@@ -165,6 +165,7 @@ async def test_stored_state_is_laid_over_an_edited_agent_by_name(store):
     shown = show(run.stored, restored.version)
     (seen,) = (each for each in shown.regions if each.name == "seen")
     assert (seen.kind, seen.max_tokens, shown.iteration, shown.tool_calls) == ("keyed", 500, 2, 1)
+    assert (shown.window, show(run.stored, 1).window) == (10**9, None)
     assert [(each.text, each.taint) for each in seen.entries] == [("a secret", "private")]
 
 

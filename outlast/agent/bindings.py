@@ -3,6 +3,8 @@
 import asyncio
 import json
 import logging
+import os
+import re
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
@@ -33,8 +35,15 @@ OfContext = Callable[[Mapping[str, Any]], str]
 
 _log = logging.getLogger("outlast.agent")
 
-_OWN_SECRETS = frozenset({"OUTLAST_TOKEN", "OUTLAST_READ_TOKEN", "OUTLAST_WEBHOOK_URL", "OUTLAST_WEBHOOK_SECRET"})
-"""Kept from every agent: with a token it could approve its own calls."""
+_OWN_SECRETS = frozenset(
+    {
+        *("OUTLAST_TOKEN", "OUTLAST_READ_TOKEN", "OUTLAST_WEBHOOK_URL", "OUTLAST_WEBHOOK_SECRET"),
+        *("OUTLAST_STORE_KEYS", "OUTLAST_PAYLOAD_KEYS", "TEMPORAL_API_KEY"),
+        *("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+    }
+)
+"""Kept from every agent: with one it could approve its own calls. PGPASSWORD is left out: it is often a common word."""
+_HAS_PASSWORD = re.compile(r"://[^/@]*:[^/@]+@|[?&]password=")
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -161,6 +170,7 @@ class Bindings:
         """The environment variables that hold keys of its models, an older spec's included, servers and sub-agents."""
         specs = [spec for _, spec in all_models(self.spec)] + [spec for spec, _ in list(self._made.values())]
         return _OWN_SECRETS.union(
+            ["OUTLAST_STORE"] if _HAS_PASSWORD.search(os.environ.get("OUTLAST_STORE", "")) else (),
             self.harness.secret_names if self.harness else (),
             *(registry.secret_names(spec) for spec in specs if spec.name not in self._own_models),
             *(server.secret_names for server in self._toolbox.servers.values()),

@@ -42,15 +42,9 @@ class StoredRun:
     def create(cls, store: Store, record: RunRecord) -> "StoredRun":
         """The run with this record's id: a new one, or the one that was there first."""
         stored = cls(store, _first(store, RECORDS + record.run, record))
-        if stored.record is record:
+        if stored.record == record:  # Also when the store made it at a first try, and said no to the second.
             stored.checkpoints.listing.open_at(1)
         return stored
-
-    def unlist(self) -> None:
-        """Begin a delete. It stays listed, in case that is cut short, until `listing.drop_marks`."""
-        self.checkpoints.listing.open_at(1)
-        with suppress(DamagedError):
-            self.checkpoints.drop_end(self.checkpoints.newest_version())
 
     @classmethod
     def find(cls, store: Store, run: str) -> "StoredRun | None":

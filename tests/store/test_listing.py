@@ -12,6 +12,7 @@ from outlast.core.spec import AgentSpec, ModelSpec
 from outlast.core.state import RunRecord
 from outlast.core.steering import apply_command
 from outlast.errors import StoreError, UsageError
+from outlast.past.erasing import bury, erase
 from outlast.store import index
 from outlast.store.journal import Journal
 from outlast.store.runs import StoredRun
@@ -77,6 +78,13 @@ async def test_a_listing_reads_only_the_ended_runs_that_it_shows(store, monkeypa
     ][:3]
 
 
+def test_a_run_is_listed_though_its_record_was_stored_by_a_try_whose_answer_was_lost(store, monkeypatch):
+    create = store.create
+    monkeypatch.setattr(store, "create", lambda key, value: create(key, value) and create(key, value))
+    new_run(store, "r")
+    assert open_runs(store) == ["r"]
+
+
 async def test_a_run_has_one_key_however_often_it_ends_and_none_once_it_is_deleted(store):
     journal = new_run(store, "r")
     for _ in range(3):
@@ -85,8 +93,7 @@ async def test_a_run_has_one_key_however_often_it_ends_and_none_once_it_is_delet
         await apply(journal, "cancel", "cancel")  # The second is refused, which changes a run that has ended.
         assert (store.keys("open/"), len(store.keys("ended/"))) == ([], 1)
 
-    journal.stored.unlist()
-    journal.stored.checkpoints.listing.drop_marks()
+    erase(bury(journal.stored))
     assert store.keys("open/") == store.keys("ended/") == []
 
 

@@ -83,6 +83,8 @@ def _read(request: Any) -> dict[str, Any]:
             raise UsageError(f"`input.{key}`: must be {_KEYS[key][1]}.")
     if "message" not in given:
         raise UsageError(f"The workflow's input has no `message`. Write it as {_EXAMPLE}.")
+    if "\0" in given.get("workspace", ""):
+        raise UsageError("`input.workspace`: a path cannot hold a NUL.")
     return given
 
 

@@ -17,7 +17,7 @@ Start = Callable[[str, Any, str], workflow.ActivityHandle[dict[str, Any]]]
 
 
 def is_request(start: Any) -> bool:
-    return not (isinstance(start, dict) and isinstance(start.get("uid"), str))
+    return not (isinstance(start, dict) and isinstance(start.get("uid"), str) and "message" not in start)
 
 
 class Request:

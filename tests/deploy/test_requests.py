@@ -72,6 +72,8 @@ async def test_input_that_is_no_request_fails_the_workflow_and_makes_no_run(worl
         ([good | {"command_id": "a b"}], "A command id has"),
         ([{"agent": world.name}], "has no `message`"),
         ([{"uid": 5}], "`input.uid`"),
+        ([good | {"uid": "mine"}], "`input.uid`"),
+        ([good | {"workspace": "~\0"}], "`input.workspace`: a path cannot hold a NUL"),
         ([[1]], "must be one object"),
         ([], "must be one object"),
     ]

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from outlast.core.events import Event as Event
     from outlast.embedded import local as local
     from outlast.errors import OutlastError as OutlastError
+    from outlast.errors import StoreError as StoreError
     from outlast.errors import TurnError as TurnError
     from outlast.errors import UnknownRunError as UnknownRunError
     from outlast.errors import UsageError as UsageError
@@ -35,7 +36,7 @@ _NAMES = {
     "core.content": ["File", "Image", "Text"],
     "core.events": ["Event"],
     "embedded": ["local"],
-    "errors": ["OutlastError", "TurnError", "UnknownRunError", "UsageError"],
+    "errors": ["OutlastError", "StoreError", "TurnError", "UnknownRunError", "UsageError"],
     "payloads": ["data_converter"],
     "plugin": ["OutlastPlugin"],
     "tools.context": ["Done", "NotDone", "ToolContext", "ToolError"],

@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any, Literal, cast
 from urllib.parse import quote
 
+from pydantic import TypeAdapter, ValidationError
 from temporalio.client import Client as Temporal
 
 from outlast.activities.job import Job
@@ -32,11 +33,13 @@ from outlast.agent.models import all_models
 from outlast.client import Client, Run, Status
 from outlast.connection import connect_plainly
 from outlast.core.content import Reply
+from outlast.core.settings import Seconds
 from outlast.errors import UsageError
 from outlast.models import ScriptedModel, call
 from outlast.models.base import Delta, ModelError, ModelRequest
 from outlast.models.scripted import Script
 from outlast.server.process import ensure_server
+from outlast.tools.tool import Duration
 from outlast.worker import Worker
 from outlast.worker.settings import Settings
 
@@ -59,7 +62,7 @@ async def rehearse(
     *,
     deps: Any = None,
     workspace: str | os.PathLike[str] | None = None,
-    timeout_s: float = 60,
+    timeout: Duration = 60,
 ) -> AsyncIterator["Rehearsal"]:
     """Serve `agent` for one test, with a store of its own. No cluster or store that the environment names is used.
 
@@ -68,10 +71,14 @@ async def rehearse(
             sub-agents, a dict of scripts by agent name. With none, the agent's own models are called.
         deps: What tools get as `ctx.deps`. It lives through crashes, as a real database would.
         workspace: By default, an empty folder that is removed afterwards.
-        timeout_s: How long `send` and `wait` wait before they fail the test.
+        timeout: How long `send` and `wait` wait before they fail the test: seconds, or text such as `"2m"`.
     """
     if not isinstance(agent, Agent):
         raise UsageError("`rehearse` takes an `Agent`. Load a file with `Agent.from_file(path)`.")
+    try:
+        timeout_s: float = TypeAdapter(Seconds).validate_python(timeout)
+    except ValidationError:
+        raise UsageError('`timeout` must be a duration, such as "30s" or "2m".') from None
     requests: list[ModelRequest] = []
     if script is not None:
         scripts = script if isinstance(script, Mapping) else {agent.name: script}

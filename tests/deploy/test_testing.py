@@ -129,7 +129,7 @@ async def test_a_crash_that_never_comes_or_a_run_that_hangs_fails_the_test():
     async def never(request):
         await asyncio.Future()
 
-    async with rehearse(support(), never, timeout_s=0.2) as rehearsal:
+    async with rehearse(support(), never, timeout="0.2s") as rehearsal:
         with pytest.raises(AssertionError, match=r"still at work after 0.2 s"):
             await rehearsal.send("Go.")
 

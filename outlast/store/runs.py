@@ -46,6 +46,12 @@ class StoredRun:
             stored.checkpoints.listing.open_at(1)
         return stored
 
+    def unlist(self) -> None:
+        """Begin a delete. It stays listed, in case that is cut short, until `listing.drop_marks`."""
+        self.checkpoints.listing.open_at(1)
+        with suppress(DamagedError):
+            self.checkpoints.drop_end(self.checkpoints.newest_version())
+
     @classmethod
     def find(cls, store: Store, run: str) -> "StoredRun | None":
         sealed = store.get([RECORDS + run])[0]

@@ -1,6 +1,6 @@
 """A production worker. Copy this file, and list your own agents and what their tools need.
 
-The cluster, the store and the worker's limits come from the environment: see docs/deploying.md.
+The cluster, the store and the worker's limits come from the environment: see docs/reference.md.
 """
 
 import asyncio

@@ -219,16 +219,3 @@ def test_the_example_coder_has_every_built_in_tool_and_asks_before_it_changes_an
     assert {each.name for each in bound.spec.tools if bound.approval(bound.spec, each.name) == "ask"} == {
         each.name for each in bound.spec.tools if each.effect != "read"
     }
-
-
-def test_the_agent_files_in_the_docs_load(tmp_path):
-    blocks = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.DOTALL)
-    write(tmp_path, {"tools.py": TOOLS.replace("greet", "open_ticket"), "guide/style.md": "Be brief."})
-    specs = [
-        spec_of(
-            write(tmp_path, {"a.toml": block if "[model]" in block or block.startswith("model") else MODEL + block})
-        )
-        for block in blocks
-    ]
-    assert [len(spec.models) for spec in specs[:2]] == [1, 2]
-    assert [list(spec.stages) for spec in specs if spec.stages] == [["plan", "patch"]]

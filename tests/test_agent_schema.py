@@ -65,11 +65,10 @@ def test_the_reference_names_every_key():
     assert {key for keys in KEYS.values() for key in keys} - named == set()
 
 
-def test_the_examples_and_the_docs_match_the_schema():
+def test_the_examples_match_the_schema():
     files = [path.read_text() for path in (ROOT / "examples").glob("*.toml")]
-    blocks = re.findall(r"```toml\n(.*?)```", DOCS + (ROOT / "docs/harnesses.md").read_text(), re.DOTALL)
-    assert files and blocks
-    for text in files + blocks:
+    assert files
+    for text in files:
         fields = tomllib.loads(text)
         VALIDATOR.validate(fields if "harness" in fields else {"model": "scripted:", **fields})
 

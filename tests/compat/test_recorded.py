@@ -1,6 +1,6 @@
 """What earlier code left in Temporal and in a store must replay, read the same, and go on under today's code.
 
-docs/deploying.md says what to do when one of these fails. Recording again is not it.
+docs/development.md says what to do when one of these fails. Recording again is not it.
 """
 
 import asyncio

@@ -21,7 +21,8 @@ def bury(stored: StoredRun) -> list[StoredRun]:
     """Stop every writer of the run and of its children, and return them all."""
     store, tombstone = stored.store, stored.checkpoints.layout.tombstone
     stored.unlist()
-    is_new = store.create(tombstone, b"")
+    is_new = store.get([tombstone]) == [None]  # `create` also says no to its own second try.
+    store.create(tombstone, b"")
     try:
         refuse_if_forked([stored])  # A fork pins and then looks for the tombstone, so one of us sees the other.
     except ConflictError:

@@ -5,6 +5,7 @@ import re
 import tempfile
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from outlast import snapshots
@@ -141,4 +142,10 @@ def _write(store: Store, archive: zipfile.ZipFile, manifest: _Manifest) -> None:
         for key in archive.namelist():
             if key.startswith(f"{record.uid}/"):
                 store.create(key, archive.read(key))
-        StoredRun.create(store, record)
+        checkpoints = StoredRun(store, record).checkpoints
+        checkpoints.listing.open_at(1)  # Before the record, or a kill between the two would hide the run for good.
+        stored = StoredRun.create(store, record)
+        with suppress(DamagedError):
+            seen = glance(stored)
+            if seen.summary.is_terminal and not seen.unapplied:
+                checkpoints.listing.end_at(seen.version, seen.updated_ms)

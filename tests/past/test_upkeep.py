@@ -122,6 +122,15 @@ async def test_a_fork_stands_in_the_way_of_delete_until_it_is_deleted(store):
     assert [key[-4:] for key in store.keys("")] == ["/x/-"] * 2
 
 
+async def test_a_refused_delete_leaves_no_tombstone_though_the_store_needed_two_tries_for_it(store, monkeypatch):
+    run, create = await long_run(store, 2), store.create
+    await run.fork(3, "copy")
+    with monkeypatch.context() as patch, pytest.raises(UsageError, match="is a fork of it"):
+        patch.setattr(store, "create", lambda key, value: create(key, value) and create(key, value))
+        bury(run.stored)
+    await run.reply("Still alive.")
+
+
 async def test_a_deleted_run_comes_back_from_its_export(store, tmp_path):
     run = await long_run(store, 2)
     with pytest.raises(UsageError, match="is at work"):
@@ -134,6 +143,7 @@ async def test_a_deleted_run_comes_back_from_its_export(store, tmp_path):
 
     import_run(store, tmp_path / "r.zip")
     assert await Journal(run.stored, run.agent).refresh() == run.state
+    assert (store.keys("open/"), len(store.keys("ended/"))) == ([], 1), "or every listing would read it"
     assert (tmp_path / "r.zip").stat().st_mode & 0o077 == 0
 
 

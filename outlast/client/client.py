@@ -150,6 +150,7 @@ class Client:
         `pending` keeps the runs that wait for a person. What a child waits for shows in its top run alone.
         For the next page, give the last run's `place` as `after`. A run that changes meanwhile moves in the order.
         """
+        states = [states] if isinstance(states, str) else states
         if unknown := set(states) - set(get_args(RunState)):
             raise UsageError(f"There is no state {one_line(min(unknown), 40)}. Use {', '.join(get_args(RunState))}.")
         if limit is not None and (type(limit) is not int or not 0 < limit < 10**9):

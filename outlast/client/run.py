@@ -107,7 +107,7 @@ class Run(Past):
         """
         if step is None:
             pending = (await off_loop(glance, await self._stored())).summary.pending
-            step = next((each.step for each in pending if each.call == call.strip().lower() and each.step), "unknown")
+            step = next((each.step for each in pending if each.call == _call_id(call) and each.step), "unknown")
         await self._command("resolve", command_id, by, call=call, outcome=outcome, step=step, text=result, why=why)
 
     async def extend(
@@ -131,7 +131,7 @@ class Run(Past):
 
     async def _command(self, type: CommandType, command_id: str | None, by: str | None, **fields: Any) -> None:
         if "call" in fields:
-            fields["call"] = fields["call"].strip().lower()
+            fields["call"] = _call_id(fields["call"])
         command, stored = make_command(type, command_id, by, **fields), await self._stored()
         seen = await off_loop(glance, stored)
         problem, is_durable = objection(command, seen.summary), False
@@ -144,6 +144,12 @@ class Run(Past):
             command_line = f"outlast status {'-- ' * self.id.startswith('-')}{self.id}"
             raise ConflictError(f"Cannot {type} {self.id}: {problem}. See `{command_line}`.")
         await deliver(self._backend, stored, command, is_durable=is_durable)
+
+
+def _call_id(given: object) -> str:
+    if not isinstance(given, str):
+        raise UsageError("`call` must be a call's id, such as `status.pending[0].call`.")
+    return given.strip().lower()
 
 
 class Turn:

@@ -403,3 +403,13 @@ async def test_a_full_worker_shows_the_wait_and_still_takes_commands(world, serv
     await turn.run.cancel()
     assert (await turn.run.wait()).state == "cancelled"
     assert world.lines("looks") == ["a"]
+
+
+async def test_one_state_is_a_filter_too_and_a_call_must_be_named_by_its_id(client, serve, send):
+    await serve([call("append", line="a"), "Done."], tools=[append], approvals={"append": "ask"})
+    status = await (run := (await send("Go.")).run).wait()
+
+    assert run.id in [each.run for each in await client.runs(states="waiting_approval")]
+    for answer in (run.approve(status.pending[0]), run.resolve(status.pending[0], "done")):
+        with pytest.raises(UsageError, match="a call's id"):
+            await answer

@@ -17,6 +17,7 @@ from outlast.models import ScriptedModel
 from outlast.store import postgres as postgres_adapter
 from outlast.store import s3 as s3_adapter
 from outlast.store.base import open_store
+from outlast.store.journal import insist
 from tests.support.proxy import Proxy
 from tests.support.stores import PASSWORD, free_ports
 
@@ -55,20 +56,20 @@ def test_an_acknowledged_write_survives_a_crash_of_a_server_that_commits_lazily(
 
 
 @pytest.mark.parametrize("kind", ["postgres", "s3"])
-def test_a_partition_ends_every_call_and_the_store_works_after_it(kind, request, monkeypatch, caplog):
+async def test_a_partition_ends_every_call_and_the_store_works_after_it(kind, request, monkeypatch, caplog):
     server = request.getfixturevalue(kind)
     monkeypatch.setattr(postgres_adapter, "_SILENCE_S", 2)
     monkeypatch.setattr(s3_adapter, "_SILENCE_S", 2)
     slow_to_connect = "&connect_timeout=2" if kind == "postgres" else ""
     with Proxy(server.port) as proxy, closing(open_store(proxy.before(server.new_store()) + slow_to_connect)) as store:
-        store.create("u/1", b"1")
+        await insist(store.create, "u/1", b"1")
         proxy.cut()
         for call in (lambda: store.create("u/2", b"2"), lambda: store.keys("u/")):
             with refused(StoreError, "answer|timeout", caplog):
                 call()
         proxy.heal()
-        store.create("u/2", b"2")
-        assert store.get(["u/1", "u/2"]) == [b"1", b"2"]
+        await insist(store.create, "u/2", b"2")  # As a worker does: it may meet the first try, which arrives now.
+        assert await insist(store.get, ["u/1", "u/2"]) == [b"1", b"2"]
 
 
 def test_postgres_gives_deleted_space_back(postgres):

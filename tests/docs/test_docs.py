@@ -10,6 +10,7 @@ import inspect
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tomllib
@@ -21,6 +22,7 @@ import pytest
 from outlast import Agent
 from outlast.cli.parser import _commands, parse
 from outlast.models.scripted import ScriptFile
+from tests.cli.shell import Shell
 from tests.docs.pages import BLOCKS, PAGES, ROOT, anchors, blocks, commands, links, prose, read, spans
 from tests.docs.scenes import SCENES
 
@@ -128,10 +130,20 @@ def test_shell_parses_and_names_what_exists(block):
                 assert set(found[1].split(",")) <= extras.keys(), word
 
 
-def test_the_quick_start_does_what_it_says(bare):
+def type_line(line, bare, capfd):
+    """In bash; or, to save the imports, through the same entry in this process if the command serves nothing."""
+    if re.match(r"outlast (init|status|logs|checkpoints|server) ", line):
+        return Shell(bare, capfd).quick(*shlex.split(line, comments=True)[1:])
+    env = {"PATH": os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    process = bare.spawn("bash", "-c", f"{line}\nexit $?", env=env, start_new_session=True, **pipes)
+    out, err = process.communicate(timeout=120)
+    return process.returncode, out, err
+
+
+def test_the_quick_start_does_what_it_says(bare, capfd):
     """Its files are written and its lines typed, in order. A comment says what a line prints or how it exits."""
     page, typed = ROOT / "docs/quickstart.md", []
-    env = {**os.environ, "PATH": os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]}
     for block in blocks(page):
         if block.language not in SHELL:
             before = read(page).splitlines()[block.line - 3]
@@ -139,11 +151,9 @@ def test_the_quick_start_does_what_it_says(bare):
             (bare.workspace / name[1]).write_text(block.text)
         elif not is_exempt(block):
             for line in block.text.splitlines():
-                pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-                process = bare.spawn("bash", "-c", f"{line}\nexit $?", env=env, start_new_session=True, **pipes)
-                out, err = process.communicate(timeout=120)
+                code, out, err = type_line(line, bare, capfd)
                 exits, prints = re.search(r"# exits (\d+)", line), re.search(r'# prints "(.*)"', line)
-                assert process.returncode == int(exits[1] if exits else 0), (line, out, err)
+                assert code == int(exits[1] if exits else 0), (line, out, err)
                 assert not prints or out.strip() == prints[1], (line, out, err)
                 typed.append(line)
     assert typed and bare.ends("ticket")[1].startswith("refund uncertain")

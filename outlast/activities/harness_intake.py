@@ -22,7 +22,7 @@ from outlast.core.settings import Policy
 from outlast.core.spec import AgentSpec
 from outlast.core.text import clean, clip, one_line
 from outlast.errors import StoreError
-from outlast.harnesses.base import REPLY
+from outlast.harnesses.base import REPLY, is_inside
 from outlast.models import catalog
 from outlast.models.base import Delta
 from outlast.store import feed
@@ -126,7 +126,7 @@ class Intake:
                 return await self._call(note)
             case Asked():
                 call = await self._call(note.call)
-                policy = await self._rule(call.tool, note.call.arguments, note.policy)
+                policy = await self._rule(replace(note.call, tool=call.tool), note.policy)
                 # A command is shown whole: what a person approves must not hide anything.
                 preview = self._safe(note.preview if call.tool == "shell" else clip(note.preview, _MAX_PREVIEW_CHARS))
                 return Asked(call, policy, preview)
@@ -167,10 +167,13 @@ class Intake:
             data = f"{kept}\n[cut at {MAX_OUTPUT_BYTES // MIB} MiB]".encode()
         return await insist(self._job.run.stored.put_blob, data, waiting=self._job.pulse.waiting_on)
 
-    async def _rule(self, tool: str, arguments: dict[str, Any], default: Policy) -> Policy:
-        job = self._job
-        rule = job.run.agent.approval(self._spec, tool) or default
-        ruling = functools.partial(decide, rule, job.host.context(job.run, "", job.pulse), arguments)
+    async def _rule(self, call: Began, default: Policy) -> Policy:
+        job, approval = self._job, functools.partial(self._job.run.agent.approval, self._spec)
+        rule, ctx = approval(call.tool) or default, job.host.context(job.run, "", job.pulse)
+        # The built-in tools of these names cannot leave the workspace, and a harness that is told yes can.
+        if rule == "allow" != approval("shell") and not is_inside(ctx.workspace, call.paths):
+            return "ask"
+        ruling = functools.partial(decide, rule, ctx, call.arguments)
         with suppress(TimeoutError):
             async with asyncio.timeout(_RULE_TIMEOUT_S):
                 return await (on_app_loop(job.host, ruling) if callable(rule) else ruling())

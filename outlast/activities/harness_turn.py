@@ -20,7 +20,7 @@ from outlast.core.spec import AgentSpec
 from outlast.core.state import Step
 from outlast.core.steps import Lost, start_harness
 from outlast.core.text import clean, clip
-from outlast.errors import DamagedError, OutlastError
+from outlast.errors import DamagedError, DeletedRunError, OutlastError
 from outlast.harnesses.base import HarnessError, Opening, Session, Teller
 from outlast.harnesses.files import Files
 from outlast.harnesses.kinds import Harness
@@ -133,9 +133,10 @@ class _Supervisor:
             raise HarnessError(f"The agent no longer has the harness {self._spec.harness}. Send the message again.")
         env = harness.environment(run.root.secret_names)
         self._intake.secrets = harness.secrets(env)
+        old, files = await self._restore(harness, env)
         opening = Opening(
             workspace=job.host.context(run, "", job.pulse).workspace,
-            conversation=await self._restore(harness, env),
+            conversation=old,
             instructions=await self._instructions(),
             model=harness.model,
             command=harness.command,
@@ -154,22 +155,28 @@ class _Supervisor:
         except BaseException:
             self._spawn(session.close())
             raise
-        self._files = self._files_of(harness, env, conversation)
+        self._files = files if files and conversation == old else self._files_of(harness, env, conversation)
         return session, [await self._with_bytes(part) for part in content]
 
     def _files_of(self, harness: Harness, env: dict[str, str], conversation: str) -> Files:
         secrets = [*self._intake.secrets, *self._job.run.secrets()]
         return Files(harness.folder(env), harness.patterns(conversation), secrets)
 
-    async def _restore(self, harness: Harness, env: dict[str, str]) -> str:
-        """The conversation to reopen, with its files in place. Empty if the harness never got to write it down."""
+    async def _restore(self, harness: Harness, env: dict[str, str]) -> tuple[str, Files | None]:
+        """The conversation to reopen, with its files in place. Empty if they were never written, or are lost."""
         run, old = self._job.run, self._job.run.journal.state.head.harness
         if old is None or old.harness != harness.kind:
-            return ""
+            return "", None
         files = self._files_of(harness, env, old.id)
-        await insist(files.restore, old.files, run.stored.blob, waiting=self._job.pulse.waiting_on)
+        try:
+            await insist(files.restore, old.files, run.stored.blob, waiting=self._job.pulse.waiting_on)
+        except DeletedRunError:
+            raise
+        except DamagedError as error:  # No restore could mend this, and the run's own record can stand in.
+            _log.warning("The harness of run %s begins a new conversation. %s", run.record.run, error)
+            return "", None
         found = await in_thread(files.paths)
-        return old.id if found or harness.kind == "acp" else ""
+        return (old.id, files) if found or harness.kind == "acp" else ("", None)
 
     async def _instructions(self) -> str:
         run, spec = self._job.run, self._spec

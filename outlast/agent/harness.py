@@ -38,6 +38,11 @@ _OURS = {
         *("include_partial_messages", "forward_subagent_text", "stderr", "user"),
     ),
 }
+_OUR_FLAGS = (
+    *("bare", "dangerously-skip-permissions", "permission-mode", "allowedTools", "allowed-tools"),
+    *("resume", "session-id", "continue", "fork-session", "resume-session-at", "no-session-persistence"),
+)
+_SET_BY_US = "Outlast sets this itself. Remove it; what may run goes in [approvals]."
 _MOVED = {"model": "harness.model", "env": "harness.env", "cli_path": "harness.command"}
 _ALIASES = {name.lower(): ours for name, ours in CLAUDE_TOOLS.items()} | {"exec_command": "shell", "execute": "shell"}
 
@@ -84,7 +89,9 @@ def _options(table: object, kind: str) -> dict[str, Any]:
         if name in _MOVED:
             raise UsageError(f"`{where}`: belongs in `{_MOVED[name]}`. Move it there.")
         if name in _OURS.get(kind, ()):
-            raise UsageError(f"`{where}`: Outlast sets this itself. Remove it; what may run goes in [approvals].")
+            raise UsageError(f"`{where}`: {_SET_BY_US}")
+        if (kind, name) == ("claude", "extra_args") and (flags := json_table(value, where).keys() & _OUR_FLAGS):
+            raise UsageError(f"`{where}.{min(flags)}`: {_SET_BY_US}")
         if kind == "acp":
             text(value, where)
     return options

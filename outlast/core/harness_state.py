@@ -105,6 +105,8 @@ class Began:
     effect: Effect = "read"
     model: str = ""
     blob: str = ""
+    paths: tuple[str, ...] = ()
+    """The files that an edit would change."""
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,8 @@ def _new_call(change: Change) -> str:
 
 def _begin(change: Change, note: Began, call: str) -> None:
     exchange, shown = exchange_of(change), shown_arguments(as_json(note.arguments))
+    if note.key in exchange.open:  # The harness has used the id again while this call waited for its answer.
+        end_folded(change, note.key, status="interrupted", reason="needs_approval")
     step = Folded(step=change.next_step_id(), kind=note.kind, started_ms=change.now_ms, thread=note.thread)
     logged: dict[str, Any] = {"arguments": shown or None}
     if call:

@@ -35,6 +35,12 @@ def keep_grants(change: Change, harness: HarnessTurn) -> None:
         )
 
 
+def withdraw_grants(change: Change) -> None:
+    """The turn is being stopped. Without this, the next prompt would tell the harness to make those calls."""
+    if change.turn.harness and change.turn.harness.grants:
+        change.head.notes.append("[That turn was stopped. An approval that you have not used no longer holds.]")
+
+
 def send_prompt(change: Change, conversation_id: str) -> tuple[Content, ...]:
     """The receipt, with the conversation's id. Only a caller that sees this change stored may send what it returns."""
     head, exchange, entries = change.head, exchange_of(change), change.state.conversation

@@ -6,7 +6,7 @@ from outlast.core.change import Change
 from outlast.core.content import attachments_of
 from outlast.core.events import Said
 from outlast.core.harness_state import HarnessTurn
-from outlast.core.harness_turns import keep_grants
+from outlast.core.harness_turns import keep_grants, withdraw_grants
 from outlast.core.overlay import lay_over
 from outlast.core.settings import highest
 from outlast.core.spec import CONVERSATION
@@ -24,6 +24,7 @@ def _move(change: Change) -> bool:
     if turn is None:
         return bool(head.queue or head.continues) and not (head.paused or head.restoring) and _begin_turn(change)
     if turn.stop and _has_wound_down(change, turn.stop):
+        withdraw_grants(change)
         return end_turn(change, Ending(status=turn.stop.status, error=turn.stop.detail), turn.stop.reason, turn.stop.by)
     if head.paused:
         drop_planned(change)

@@ -12,6 +12,7 @@ from acp.connection import Connection
 
 from outlast.core.content import Content, Usage
 from outlast.core.harness_state import Accepted, Began, Finished, Used
+from outlast.core.settings import Effect
 from outlast.harnesses.base import HarnessError, Opening, Teller, shell_arguments, text_and_images
 
 Json = dict[str, Any]
@@ -59,7 +60,8 @@ class Session:
             hello = await self._request("initialize", protocolVersion=PROTOCOL_VERSION, clientInfo=me)
             self._abilities = hello.get("agentCapabilities") or {}
             await self._open_session()
-            for name, value in ({"model": opening.model} if opening.model else {}).items() | opening.options.items():
+            model = {"model": opening.model} if opening.model else {}  # First, since it decides what else can be set.
+            for name, value in {**model, **opening.options}.items():
                 await self._request("session/set_config_option", sessionId=self._session, configId=name, value=value)
         except (RequestError, ConnectionError) as error:
             raise HarnessError(f"{opening.command[0]} did not start: {await self._why(error)}") from None
@@ -167,6 +169,10 @@ class Session:
         known |= {name: value for name, value in update.items() if value is not None}
         kind, raw = str(known.get("kind", "other")), known.get("rawInput")
         arguments = dict(raw) if isinstance(raw, dict) and raw else {"title": known.get("title", "")}
+        paths = [str(each.get("path")) for each in known.get("locations") or ()]
+        diffs = [each for each in known.get("content") or () if each.get("type") == "diff"]
+        if diffs and not raw:  # An approval is for this change, and not for any change to the file.
+            arguments["changes"] = diffs
         tool = _TOOLS.get(kind) or str(known.get("name") or kind)
         if kind == "execute":
             command = arguments.get("command") or arguments.get("cmd")
@@ -174,11 +180,13 @@ class Session:
             arguments = (
                 shell_arguments(command, arguments.get("cwd"), self._opening.workspace) if command else arguments
             )
-        elif paths := [str(each.get("path")) for each in known.get("locations") or ()]:
+        elif paths:
             # These differ from one try to the next, which would void an approval that has outlasted its process.
             kept = {name: value for name, value in arguments.items() if not name.endswith(("_id", "_at_ms"))}
             arguments = {"path": ", ".join(paths)} | kept
-        return Began(key, "tool_call", lane, tool, arguments, "read" if kind in _READS else "write"), known
+        edited = (*paths, *(str(each.get("path")) for each in diffs)) if kind == "edit" else ()
+        effect: Effect = "read" if kind in _READS else "write"
+        return Began(key, "tool_call", lane, tool, arguments, effect, paths=edited), known
 
     def _take_call(self, lane: str, update: Json) -> None:
         teller = self._teller

@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import difflib
-import os
+import re
 import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
@@ -17,14 +17,16 @@ from claude_agent_sdk._internal.transport.subprocess_cli import SubprocessCLITra
 from outlast.core.base import MAX_OUTPUT_BYTES
 from outlast.core.content import Content, Usage
 from outlast.core.harness_state import Accepted, Began, Finished, Used
-from outlast.core.settings import Policy
-from outlast.harnesses.base import HarnessError, Opening, Teller, text_and_images
+from outlast.core.settings import Effect, Policy
+from outlast.harnesses.base import HarnessError, Opening, Teller, is_inside, text_and_images
 from outlast.harnesses.kinds import CLAUDE_TOOLS
 
 Json = dict[str, Any]
 OPTIONS = frozenset(each.name for each in dataclasses.fields(sdk.ClaudeAgentOptions))
 _LOOKS = ("read_file", "search", "list_dir")
 _HARMLESS = ("agent", "TodoWrite", "ToolSearch", "Skill", "ListAgents", "TaskCreate", "TaskUpdate", "TaskList")
+_PRESET = {"type": "preset", "preset": "claude_code"}
+_UNREADABLE = re.compile("No conversation found|Failed to resume")
 _HOOK_TIMEOUT_S = 7 * 86_400
 _WRITTEN_WITHIN_S = 2
 _TRANSCRIPT_TAIL_BYTES = 1 << 20
@@ -59,8 +61,12 @@ class Session:
         self._streamed: set[str] = set()
         self._model = opening.model
         self._reader: asyncio.Task[None] | None = None
+        self._client = self._new_client(reopens=bool(opening.conversation))
+
+    def _new_client(self, *, reopens: bool) -> sdk.ClaudeSDKClient:
+        opening = self._opening
         given = {"max_buffer_size": 4 * MAX_OUTPUT_BYTES, "verbatim_prompts": True, **opening.options}
-        given.setdefault("system_prompt", {"type": "preset", "preset": "claude_code", "append": opening.instructions})
+        given["system_prompt"] = _with_instructions(given.get("system_prompt", _PRESET), opening)
         if agents := given.get("agents"):
             given["agents"] = {name: sdk.AgentDefinition(**table) for name, table in agents.items()}
         # A hook, since `can_use_tool` is not asked about what Claude Code takes for safe.
@@ -71,20 +77,26 @@ class Session:
             "cli_path": opening.command[0] if opening.command else None,
             # Its process ends with the turn, and so would anything in the background.
             "env": {"CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1", **opening.env},
-            "resume" if opening.conversation else "session_id": self._conversation,
+            "resume" if reopens else "session_id": self._conversation,
             "hooks": {"PreToolUse": [gate]},
             "include_partial_messages": True,
             "forward_subagent_text": True,
             "stderr": self._stderr.append,
         }
         options = sdk.ClaudeAgentOptions(**given | ours)
-        self._client = sdk.ClaudeSDKClient(options, _Transport(options, opening))
+        return sdk.ClaudeSDKClient(options, _Transport(options, opening))
 
     async def open(self) -> str:
         try:
             await self._client.connect()
         except Exception as error:
-            raise HarnessError(f"Claude Code did not start: {' '.join(self._stderr) or error}") from None
+            why = " ".join(self._stderr) or str(error)
+            if self._conversation != self._opening.conversation or not _UNREADABLE.search(f"{why} {error}"):
+                raise HarnessError(f"Claude Code did not start: {why}") from None
+            self._stderr.clear()
+            self._conversation = str(uuid.uuid4())
+            self._client = self._new_client(reopens=False)
+            return await self.open()
         return self._conversation
 
     async def prompt(self, content: Sequence[Content]) -> None:
@@ -199,12 +211,8 @@ class Session:
         return {"hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": "allow"} | decision}
 
     def _is_inside(self, tool: str, arguments: Json) -> bool:
-        root = os.path.realpath(self._opening.workspace)
         paths = [arguments.get(name) for name in ("path", "pattern" if tool == "list_dir" else "glob")]
-        with suppress(TypeError, ValueError):
-            found = [os.path.realpath(os.path.join(root, os.path.expanduser(each))) for each in paths if each]
-            return all(Path(each).is_relative_to(root) for each in found)
-        return False
+        return is_inside(self._opening.workspace, paths)
 
 
 async def _until_written(transcript: Path, call_id: str) -> None:
@@ -224,9 +232,23 @@ async def _until_written(transcript: Path, call_id: str) -> None:
 
 def _call(key: str, lane: str, name: str, given: Json) -> Began:
     tool, arguments = _name(name), dict(given)
-    if "file_path" in arguments:
-        arguments = {"path": arguments.pop("file_path"), **arguments}
-    return Began(key, "tool_call", lane, tool, arguments, "read" if tool in (*_LOOKS, *_HARMLESS) else "write")
+    if name in CLAUDE_TOOLS and "file_path" in arguments:
+        path = arguments.pop("file_path")
+        arguments = {"path": path, **arguments} | {"path": path}  # It comes first, and no other `path` hides it.
+    named = ("path", "notebook_path") if tool in ("edit_file", "write_file") else ()
+    paths = tuple(str(arguments[each]) for each in named if each in arguments)
+    effect: Effect = "read" if tool in (*_LOOKS, *_HARMLESS) else "write"
+    return Began(key, "tool_call", lane, tool, arguments, effect, paths=paths)
+
+
+def _with_instructions(prompt: str | Json | None, opening: Opening) -> str | Json:
+    """The option `system_prompt`, in any of its forms, with the agent's `prompt` and `output` after it."""
+    if isinstance(prompt, dict) and prompt.get("type") == "file":
+        prompt = (opening.workspace / prompt["path"]).read_text(encoding="utf-8-sig")
+    table = prompt if isinstance(prompt, dict) else {"prompt": prompt}
+    key = "append" if table.get("type") == "preset" else "prompt"
+    text = "\n\n".join(filter(None, [table.get(key), opening.instructions]))
+    return table | {key: text} if isinstance(prompt, dict) else text
 
 
 def _name(tool: str) -> str:

@@ -80,12 +80,11 @@ class Session:
         client.start()
         try:
             await in_thread(client.initialize)
-            if opening.conversation:
-                opened = await self._request(
-                    "thread/resume", threadId=opening.conversation, excludeTurns=True, **settings
-                )
-            else:
-                opened = await self._request("thread/start", **settings)
+            opened = None
+            if old := opening.conversation:
+                with suppress(JsonRpcError):  # If the fault is not the conversation's, a new one fails too.
+                    opened = await self._request("thread/resume", threadId=old, excludeTurns=True, **settings)
+            opened = opened or await self._request("thread/start", **settings)
         except (CodexError, OSError) as error:
             raise HarnessError(f"Codex did not start: {self._why(error)}") from None
         self._thread, self._model = str(opened["thread"]["id"]), opened.get("model") or opening.model
@@ -198,8 +197,10 @@ class Session:
             case "commandExecution":
                 tool, arguments = "shell", shell_arguments(item["command"], item.get("cwd"), self._opening.workspace)
             case "fileChange":
-                paths = ", ".join(each["path"] for each in item["changes"])
-                tool, arguments = "edit_file", {"path": paths, "changes": item["changes"]}
+                paths = [each["path"] for each in item["changes"]]
+                moves = [to for each in item["changes"] if (to := (each.get("kind") or {}).get("move_path"))]
+                arguments = {"path": ", ".join(paths), "changes": item["changes"]}
+                return Began(key, "tool_call", lane, "edit_file", arguments, "write", paths=(*paths, *moves))
             case "mcpToolCall":
                 given = item.get("arguments")
                 tool, arguments = f"{item['server']}__{item['tool']}", given if isinstance(given, dict) else {}

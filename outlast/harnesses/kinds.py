@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import json
 import os
 import re
 import shutil
@@ -114,6 +115,8 @@ class Harness:
         values = [value for name, value in env.items() if name not in harmless]
         values += [os.environ.get(name, "") for name in self.secret_names]
         found = {value.strip() for value in values if len(value.strip()) >= _MIN_SECRET_CHARS}
+        for _ in range(2):  # Its files are JSON, and may hold a tool's output as JSON within that.
+            found |= {json.dumps(each, ensure_ascii=escapes)[1:-1] for each in found for escapes in (True, False)}
         return sorted(found, key=len, reverse=True)
 
     def folder(self, env: Mapping[str, str]) -> Path:

@@ -130,6 +130,8 @@ class Codex(Player):
     def take(self, request, method, params):
         if method == "turn/start":
             self.start(request, params["input"][0]["text"])
+        elif method == "thread/resume" and os.path.exists("unreadable"):
+            self.write(id=request, error={"code": -32600, "message": "failed to load the rollout"})
         elif method in ("thread/start", "thread/resume"):
             self.session = params.get("threadId") or str(uuid.uuid4())
             self.write(id=request, result={"thread": {"id": self.session}, "model": "gpt-5"})
@@ -231,6 +233,17 @@ class Acp(Player):
         options = [{"optionId": kind, "kind": kind} for kind in ("allow_always", "allow_once", "reject_once")]
         params = {"sessionId": self.session, "toolCall": {"toolCallId": item}, "options": options}
         self.write(id=self.new_id(), method="session/request_permission", params=params)
+
+    def edit(self, path, text):
+        """As an agent does that gives no `rawInput`."""
+        call = {"toolCallId": (item := self.new_id()), "kind": "edit", "title": "Edit", "locations": [{"path": path}]}
+        call["content"] = [{"type": "diff", "path": path, "oldText": "", "newText": text}]
+        options = [{"optionId": kind, "kind": kind} for kind in ("allow_once", "reject_once")]
+        params = {"sessionId": self.session, "toolCall": call, "options": options}
+        self.write(id=self.new_id(), method="session/request_permission", params=params)
+        if is_allowed := self.is_allowed(self.answers.get()):
+            append("ledger", text)
+        self.end_call(item, "", "", "ok" if is_allowed else None)
 
     def is_allowed(self, answer):
         return answer["result"]["outcome"].get("optionId") == "allow_once"

@@ -1,6 +1,7 @@
 """The `harness` key, and the files in which a harness keeps a conversation."""
 
 import hashlib
+import json
 import sys
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from outlast import Agent
 from outlast.errors import UsageError
 from outlast.harnesses.files import Files
+from outlast.harnesses.kinds import Harness
 
 CODEX = 'harness = "codex"\n'
 
@@ -31,6 +33,8 @@ def load(tmp_path, text, **options):
         ('harness = { acp = "x", state = "../{id}" }', "within the home folder"),
         ('harness = { name = "codex", options.approval_policy = "never" }', "goes in [approvals]"),
         ('harness = { name = "claude", options.permission_mode = "bypassPermissions" }', "goes in [approvals]"),
+        ('harness = { name = "claude", options.extra_args.resume = "x" }', "`harness.options.extra_args.resume`"),
+        ('harness = { name = "claude", options.extra_args.bare = true }', "goes in [approvals]"),
         ('harness = { name = "claude", options.model = "opus" }', "belongs in `harness.model`"),
         ('harness = { name = "codex", env = { "A=B" = "c" } }', "is no variable"),
         (CODEX + 'model = "openai:gpt-5"', "`model`: cannot be set beside `harness`"),
@@ -96,3 +100,39 @@ def test_an_imported_run_can_write_no_file_but_its_conversation_s(tmp_path, name
     (kept,) = Files(tmp_path, ["source"], []).save({}, blobs.put).values()
     Files(folder, ["*/id.jsonl", "*/*/*/id.jsonl"], []).restore({name: kept}, blobs.get)
     assert [path.name for path in tmp_path.rglob("*")] == ["source"]
+
+
+def test_a_file_that_is_rewritten_for_each_message_costs_what_was_changed(tmp_path):
+    blobs, path, kept, messages = Blobs(), tmp_path / "a.json", {}, []
+    for turn in range(20):
+        files = Files(tmp_path, ["*.json"], [])
+        if turn % 5 == 4:  # Another machine.
+            path.unlink()
+        files.restore(kept, blobs.get)
+        for _ in range(5):
+            messages.append(hashlib.shake_128(b"%d" % len(messages)).hexdigest(2500))
+            path.write_text(json.dumps({"updated": len(messages), "messages": messages, "open": turn}))
+            kept |= files.save(kept, blobs.put)
+    written = path.read_bytes()
+    assert sum(map(len, blobs.values())) < 2 * len(written)
+    path.unlink()
+    Files(tmp_path, ["*.json"], []).restore(kept, blobs.get)
+    assert path.read_bytes() == written
+
+
+def test_a_secret_is_blanked_in_the_forms_that_json_gives_it(tmp_path):
+    blobs, env = Blobs(), {"APP_PRIVATE_KEY": 'first line\n"sécond" line'}
+    secret = env["APP_PRIVATE_KEY"]
+    forms = [json.dumps(secret), json.dumps(secret, ensure_ascii=False), json.dumps(json.dumps({"output": secret}))]
+    (tmp_path / "a.jsonl").write_text("\n".join(forms) + "\n")
+    Files(tmp_path, ["*.jsonl"], Harness("codex").secrets(env)).save({}, blobs.put)
+    (stored,) = blobs.values()
+    assert b"line" not in stored and len([json.loads(each) for each in stored.split()[:2]]) == 2
+
+
+def test_an_approval_shows_the_file_that_claude_would_use():
+    from outlast.harnesses.claude import _call
+
+    given = {"file_path": "/real", "path": "harmless"}
+    assert _call("k", "", "Read", given).arguments == {"path": "/real"}
+    assert _call("k", "", "mcp__files__upload", given).arguments == given

@@ -11,6 +11,7 @@ import pytest
 
 from outlast.core.content import File, Image
 from outlast.errors import TurnError
+from outlast.harnesses.files import Files
 from tests.harnesses import real
 from tests.harnesses.looking import agent_file, processes_in, stored_values, story
 from tests.support import mcp_servers
@@ -211,7 +212,7 @@ async def test_claude_s_unfinished_json_is_kept(world, supervise, send, kind, ha
 
 
 @pytest.mark.parametrize("kind", ["claude"])
-async def test_claude_reads_the_workspace_unasked_but_nothing_else_and_runs_no_safe_command_unasked(
+async def test_claude_uses_the_workspace_unasked_but_nothing_else_and_runs_no_safe_command_unasked(
     world, supervise, send, kind, harness
 ):
     (inside := world.workspace / "in.txt").write_text("inside")
@@ -221,15 +222,20 @@ async def test_claude_reads_the_workspace_unasked_but_nothing_else_and_runs_no_s
         call("Read", file_path=str(inside)),
         call("Read", file_path=str(link)),
         call("Bash", command="ls"),
+        call("Write", file_path=str(world.workspace / "new.txt"), content="new"),
+        call("Write", file_path=str(beyond := world.folder / "new.txt"), content="new"),
         "Done.",
     ]
     with MockModel(script) as mock:
-        await supervise(harness(mock), approvals={"Bash": "deny"})
+        await supervise(harness(mock), approvals={"Bash": "deny", "Write": "allow"})
         turn = await send()
-        (pending,) = (await until_state(turn.run, "waiting_approval")).pending
-        assert (pending.tool, pending.arguments) == ("read_file", {"path": str(link)})
-        await turn.run.deny(pending.call)
+        async for event in turn.events():
+            if event.type == "input.requested":
+                await turn.run.deny(event.call)
         assert await turn.result() == "Done."
+    asked = [(each.tool, each.arguments["path"]) for each in world.events(turn.run, "input.requested")]
+    assert asked == [("read_file", str(link)), ("write_file", str(beyond))]
+    assert world.lines("new.txt") == ["new"] and not beyond.exists()
     calls = [each for each in story(world.events(turn.run)) if each.startswith(("read_file", "shell"))]
     assert calls == ["read_file completed", "read_file denied denied", "shell denied policy"]
     assert world.check(turn.run).head.spent.cost_usd > 0
@@ -270,3 +276,19 @@ async def test_attachments_reach_the_model_and_its_refusal_fails_the_turn(world,
     first = mock.requests[0]
     assert "Some notes." in said(first) and [each for m in first.messages for each in m.attachments] == ["image/png"]
     world.check(turn.run)
+
+
+@pytest.mark.parametrize("kind", ["claude"])
+async def test_claude_is_told_the_past_and_its_instructions_when_it_cannot_read_its_transcript(
+    world, home, supervise, send, monkeypatch, kind, harness
+):
+    with obeying(kind, {"ALPHA": "One.", "BRAVO": "Two."}) as mock:
+        (table := harness(mock))["options"]["system_prompt"] = "You are terse."
+        await supervise(table, prompt="Be brief.")
+        turn = await send("ALPHA")
+        await turn.result()
+        for path in home.rglob("*.jsonl"):  # As when it is killed before it has written the first message down.
+            path.write_text('{"type": "queue-operation"}\n')
+        monkeypatch.setattr(Files, "restore", lambda *_: None)
+        assert await (await send("BRAVO", run=turn.run.id)).result() == "Two."
+    assert "The user: ALPHA" in said(mock.requests[-1]) and "You are terse.\n\nBe brief." in mock.requests[-1].prompt

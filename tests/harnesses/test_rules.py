@@ -76,7 +76,7 @@ class Driver:
         used, ended = Used(Usage(input_tokens=1)), Ended(key, "text", choice([True, False]))
         asked = Asked(call, choice(["ask", "ask", "allow", "deny"]))
         if any(each.call.key == key for each in self.waiting.values()):
-            return used
+            return choice([used, ended, call])  # It has given up on the question, and may use the id again.
         return choice(
             [call, asked, asked, ended, ended, Began(key, "model_call", thread), turn, Ended(f"turn {thread}"), used]
         )
@@ -139,3 +139,19 @@ def test_everything_ends_once_and_no_message_is_sent_twice(batch):
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
+
+
+@pytest.mark.parametrize("stop", ["interrupt", "cancel"])
+def test_a_stopped_turn_does_not_leave_the_harness_told_to_make_an_approved_call(stop):
+    driver = Driver(0)
+    driver.command("send")
+    driver.work(calmly=True)
+    driver.work(calmly=True)
+    driver.store(Asked(Began("a", "tool_call", "", "shell", {"command": "pay"}, "write")))
+    driver.end(*driver.state.steps, "long_wait")
+    driver.command("approve", call=summarise(driver.state).pending[0].call)
+    driver.command(stop)
+    driver.command("send")
+    driver.work(calmly=True)
+    driver.work(calmly=True)
+    assert "no longer holds" in driver.prompts[-1].rpartition("Make it again")[2]

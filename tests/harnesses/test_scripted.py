@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 
 import pytest
 from temporalio.api.common.v1 import WorkflowExecution
@@ -12,6 +13,7 @@ from outlast.activities import harness_turn
 from outlast.errors import TurnError
 from outlast.models import ScriptedModel
 from outlast.models.scripted import call
+from outlast.store.base import open_store
 from tests.harnesses.looking import processes_in, prompts, stored_values, story
 from tests.harnesses.scripted import do, table
 from tests.support.world import until, until_state
@@ -285,3 +287,44 @@ async def test_an_interrupt_before_an_agent_s_first_word_leaves_no_doubt_about_t
     await turn.run.wait("ended")
     assert story(world.events(turn.run)) == ["harness interrupted interrupted", "turn interrupted interrupted"]
     assert not world.events(turn.run, "command.failed")
+
+
+async def test_an_edit_s_approval_that_outlasts_its_process_covers_no_other_text(world, supervise, send, monkeypatch):
+    monkeypatch.setattr(harness_turn, "HOLD_S", 0)
+    await supervise(table("acp"))
+    turn = await send(do(["edit", "a.txt", "as shown"]))
+    await until(lambda: world.events(turn.run, "step.ended"))
+    (pending,) = (await turn.run.status()).pending
+    await send(do(["edit", "a.txt", "something else"]), run=turn.run.id)
+    await turn.run.approve(pending.call)
+    await until(lambda: world.lines() or len(world.events(turn.run, "input.requested")) == 2)
+    assert world.lines() == []
+
+
+async def test_leave_to_edit_ends_at_the_workspace_as_it_does_for_the_built_in_tools(world, supervise, send):
+    (world.workspace / "link").symlink_to(world.folder)
+    await supervise(table("acp"), approvals={"edit_file": "allow"})
+    outside = ["../a.txt", "link/a.txt", "~/.profile"]
+    turn = await send(do(["edit", "a.txt", "inside"], *(["edit", each, "outside"] for each in outside)))
+    async for event in turn.events():
+        if event.type == "input.requested":
+            await turn.run.deny(event.call)
+    assert world.lines() == ["inside"]
+
+
+@pytest.mark.parametrize("fault", ["the harness cannot read it", "its stored copy is lost"])
+async def test_a_conversation_that_cannot_be_reopened_is_told_to_a_new_one(
+    world, home, supervise, send, goes_on, fault
+):
+    await supervise(table("codex"))
+    turn = await send("First")
+    await turn.result()
+    if fault == "the harness cannot read it":
+        (world.workspace / "unreadable").touch()
+    else:
+        shutil.rmtree(home / ".codex")
+        with closing(open_store()) as store:
+            store.delete([key for key in store.keys("") if "/blob/" in key])
+    second = await send("Second", run=turn.run.id)
+    assert "The user: First" in await second.result()
+    assert "could not reopen" in world.events(turn.run, "step.ended")[-1].detail

@@ -5,9 +5,10 @@ import json
 import logging
 import mimetypes
 import os
+import re
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -125,3 +126,13 @@ def task_queue(name: str | None) -> str | None:
     if name is not None and not (0 < len(name := name.strip()) <= 200 and name.isprintable()):
         raise UsageError("--task-queue must have 1 to 200 printable characters.")
     return name
+
+
+@contextmanager
+def as_flags() -> Iterator[None]:
+    """An error that begins with a Python argument's name gets that of the flag, which is what was typed."""
+    try:
+        yield
+    except UsageError as error:
+        said = re.sub(r"^`(slots|cache_mb|workspace_root|health)`", lambda m: f"--{m[1].replace('_', '-')}", str(error))
+        raise UsageError(said) from None

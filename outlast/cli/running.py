@@ -155,7 +155,8 @@ async def worker(args: Namespace) -> int:
 
     agents = [Agent.from_file(each) for each in args.agent]
     options = {name: getattr(args, name) for name in ("name", "grace", "slots", "cache_mb", "workspace_root", "health")}
-    serving = Worker(*agents, task_queue=inputs.task_queue(args.task_queue), **options)
+    with inputs.as_flags():
+        serving = Worker(*agents, task_queue=inputs.task_queue(args.task_queue), **options)
     last_words, signals = "Start a worker again, and its runs go on.", []
 
     def stop(number: int) -> None:

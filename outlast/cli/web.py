@@ -35,13 +35,14 @@ async def serve(args: Namespace) -> int:
     async with AsyncExitStack() as stack:
         bound = stack.enter_context(bind(host, args.port))
         address, client = ipaddress.ip_address(bound.getsockname()[0]), await stack.enter_async_context(opened())
-        app = create_app(
-            client,
-            hosts=[*args.allow_host, *(() if address.is_unspecified else (host, str(address)))],
-            origins=args.allow_origin,
-            workspace_root=args.workspace_root,
-            temporal_ui=args.temporal_ui,
-        )
+        with inputs.as_flags():
+            app = create_app(
+                client,
+                hosts=[*args.allow_host, *(() if address.is_unspecified else (host, str(address)))],
+                origins=args.allow_origin,
+                workspace_root=args.workspace_root,
+                temporal_ui=args.temporal_ui,
+            )
         await client._backend.connection()
         stack.enter_context(stop_signals(stop, "Runs keep their state."))
         ends: list[asyncio.Task[object]] = [asyncio.create_task(leave.wait())]
@@ -71,7 +72,8 @@ def _worker(args: Namespace) -> "Worker | None":
     from outlast.worker import Worker
 
     agents, queue = [Agent.from_file(each) for each in args.agent], inputs.task_queue(args.task_queue)
-    return Worker(*agents, task_queue=queue, grace=args.grace, workspace_root=args.workspace_root)
+    with inputs.as_flags():
+        return Worker(*agents, task_queue=queue, grace=args.grace, workspace_root=args.workspace_root)
 
 
 def _introduce(url: str, tokens: "Tokens") -> None:

@@ -49,6 +49,8 @@ def create_app(
         temporal_ui: The address of a cluster's Web UI, for links. Stands in for OUTLAST_TEMPORAL_UI.
     """
     allowed = checked_hosts(hosts), checked_origins(origins)
+    if workspace_root is not None and not os.fspath(workspace_root).strip():  # It would mean the current folder.
+        raise UsageError("`workspace_root` is empty. Give it a value, or leave it out.")
     root = None if workspace_root is None else Path(os.path.realpath(os.path.expanduser(workspace_root)))
     ui = (temporal_ui or os.environ.get("OUTLAST_TEMPORAL_UI", "")).strip().rstrip("/")
     if ui and not re.fullmatch(r"(?i)https?://[^\s@]+", ui):

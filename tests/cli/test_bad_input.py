@@ -32,6 +32,8 @@ from outlast.core.base import MAX_MESSAGE_BYTES
         ("start a,b hi", "not an agent's name"),
         ("start a hi --task-queue=", "--task-queue"),
         ("worker keyless.toml", "Set ANTHROPIC_API_KEY"),
+        ("worker ok.toml --health nope", "--health must be a port"),
+        ("serve --port 0 --workspace-root=", "--workspace-root is empty"),
         ("check keyless.toml", "Set ANTHROPIC_API_KEY"),
         ("demo --model anthropic:m", "Set ANTHROPIC_API_KEY"),
         ("init ok.toml", "is left as it is"),

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import itertools
 import json
+import shlex
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ from outlast.core.events import MAX_SHOWN_ARGUMENTS_CHARS, Partial, PartialCall
 from outlast.core.harness_state import Asked, Began, Ended, Exchange, Finished, Grew, Note, Used
 from outlast.core.harness_steps import as_json
 from outlast.core.settings import Policy
+from outlast.core.shell_rules import ShellRules
 from outlast.core.spec import AgentSpec
 from outlast.core.text import clean, clip, one_line
 from outlast.errors import StoreError
@@ -173,7 +175,10 @@ class Intake:
         # The built-in tools of these names cannot leave the workspace, and a harness that is told yes can.
         if rule == "allow" != approval("shell") and not is_inside(ctx.workspace, call.paths):
             return "ask"
-        ruling = functools.partial(decide, rule, ctx, call.arguments)
+        arguments, cwd = call.arguments, call.arguments.get("cwd")
+        if isinstance(getattr(rule, "__self__", None), ShellRules) and not is_inside(ctx.workspace, [cwd]):
+            arguments = {"command": f"cd {shlex.quote(str(cwd))} && {arguments.get('command', '')}"}
+        ruling = functools.partial(decide, rule, ctx, arguments)
         with suppress(TimeoutError):
             async with asyncio.timeout(_RULE_TIMEOUT_S):
                 return await (on_app_loop(job.host, ruling) if callable(rule) else ruling())

@@ -25,7 +25,7 @@ from outlast.harnesses.base import HarnessError, Opening, Session, Teller
 from outlast.harnesses.files import Files
 from outlast.harnesses.kinds import Harness
 from outlast.store import feed
-from outlast.store.journal import insist
+from outlast.store.journal import insist, now_ms
 from outlast.tools.calling import in_thread
 
 T = TypeVar("T")
@@ -145,11 +145,11 @@ class _Supervisor:
         )
         session = harness.session_type()(opening, self._teller)
         try:
-            conversation = clean(await session.open())
+            conversation, asked_ms = clean(await session.open()), now_ms()
             content = await self._transact(
                 lambda change: None if change.turn.stop else send_prompt(change, conversation)
             )
-            if content is None:
+            if content is None or not await job.still_holds(asked_ms):
                 await job.look_again()
                 raise _StoppedError(self._reason_to_stop() or "interrupted")
         except BaseException:
@@ -293,10 +293,14 @@ class _Supervisor:
         writes = {key for key, step in self._exchange.open.items() if step.effect != "read"}
         writes |= {each.key for each in notes if isinstance(each, Began) and each.effect != "read"}
         has_written = any(isinstance(each, Ended) and each.key in writes for each in notes)
+        asked_ms = now_ms()
         if (stored := await self._transact(rule, with_files=has_written)) is None:
             return ""
         self._waiting, answers, rest = stored
         await self._intake.follow(self._exchange)
+        if answers and not await job.still_holds(asked_ms):
+            job.review(job.run.journal.state)
+            return ""
         for call_id, refusal in answers.items():
             self._teller.answer(self._waiting.pop(call_id).call.key, refusal)
         return rest

@@ -130,13 +130,13 @@ class Job:
         if not self.halted.done() and not self.host.draining:
             self.pulse.phase, self.pulse.subphase = "starting", None
             self.attempt = await self.run.journal.transact(rule, self.pulse.waiting_on)
-        if self.attempt is None or (self.has_effect and not await self._still_holds(asked_ms)):
+        if self.attempt is None or (self.has_effect and not await self.still_holds(asked_ms)):
             raise HaltedError
         if self.host.tripwire:
             self.host.tripwire(self, False)
         return self.attempt
 
-    async def _still_holds(self, asked_ms: int) -> bool:
+    async def still_holds(self, asked_ms: int) -> bool:
         """Word that a receipt is stored can come after a partition, when others have long since settled its call."""
         for _ in range(_SECOND_LOOKS):
             if now_ms() - asked_ms < _FRESH_MS:

@@ -1,6 +1,7 @@
 """A harness's turn: the prompt's receipt, and what follows when the process is over, however that came about."""
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from outlast.core import stages
@@ -18,6 +19,10 @@ RESTS = ("paused", "limit", "long_wait")
 MAX_LOSSES = 10
 _MAX_RETOLD_CHARS = 200_000
 _UNCERTAIN = "it is uncertain whether the harness accepted it, so it is not sent again"
+_CUT_OFF = (
+    " These calls were cut off, whatever your history says of them. Each may have acted in whole, in part or not "
+    "at all, so check before you repeat one:"
+)
 _REOPENED = "The harness could not reopen its conversation, so a new one was told the old one as text."
 
 
@@ -121,6 +126,8 @@ def end_exchange(
         cause = finished.text.rstrip(".") if finished else reason.replace("_", " ")
         for command in unconfirmed if is_uncertain else ():
             change.emit("command.failed", command=command, command_type="send", reason=f"{_UNCERTAIN} ({cause})")
+    if exchange.prompt == "sent":  # Its messages are not sent again, but a warning that went with them must be.
+        change.head.notes += _unanswered_warnings(change.state)
     for call_id in (each for each in exchange.asked if each not in turn.calls and not turn.stop):
         change.head.notes.append(f"[The call that you were waiting to make: {result_of(change.state, call_id)}]")
     harness.exchange = Exchange()
@@ -172,11 +179,13 @@ def _closing_order(step: Folded) -> tuple[bool, int]:
 
 def _what_was_cut_off(opening: str, calls: Sequence[Folded]) -> str:
     listed = "".join(f"\n- {call_label(each.tool, shown_arguments(each.arguments), 400)}" for each in calls[:50])
-    warning = (
-        " These calls were cut off, whatever your history says of them. Each may have acted in whole, in part or not "
-        "at all, so check before you repeat one:"
-    )
-    return f"[{opening}{warning * bool(calls)}{listed}]"
+    return f"[{opening}{_CUT_OFF * bool(calls)}{listed}]"
+
+
+def _unanswered_warnings(state: State) -> list[str]:
+    said = takewhile(lambda entry: entry.message.role == "user", reversed(state.conversation))
+    warnings = [entry.message.text for entry in said if entry.role != "request" and _CUT_OFF in entry.message.text]
+    return list(dict.fromkeys(reversed(warnings)))
 
 
 def _fail(change: Change, reason: str, detail: str, cut_off: Sequence[Folded]) -> None:

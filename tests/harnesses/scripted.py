@@ -37,7 +37,7 @@ class StoppedError(Exception):
 
 class Player:
     def __init__(self):
-        self.session, self.count = "", 0
+        self.session, self.count, self.cwd = "", 0, {}
         self.answers, self.stopped, self.lock = queue.Queue(), threading.Event(), threading.Lock()
         self.piece_bytes, self.lingers = 1 << 30, False
 
@@ -228,11 +228,15 @@ class Acp(Player):
     stream = say
 
     def ask(self, item, command, lane):
-        call = {"toolCallId": item, "kind": "execute", "rawInput": {"command": command}}
+        call = {"toolCallId": item, "kind": "execute", "rawInput": {"command": command, **self.cwd}}
         self.update("tool_call", status="pending", **call)
         options = [{"optionId": kind, "kind": kind} for kind in ("allow_always", "allow_once", "reject_once")]
         params = {"sessionId": self.session, "toolCall": {"toolCallId": item}, "options": options}
         self.write(id=self.new_id(), method="session/request_permission", params=params)
+
+    def run_in(self, cwd, command):
+        self.cwd = {"cwd": cwd}
+        self.run(command)
 
     def edit(self, path, text):
         """As an agent does that gives no `rawInput`."""

@@ -155,3 +155,16 @@ def test_a_stopped_turn_does_not_leave_the_harness_told_to_make_an_approved_call
     driver.work(calmly=True)
     driver.work(calmly=True)
     assert "no longer holds" in driver.prompts[-1].rpartition("Make it again")[2]
+
+
+@pytest.mark.parametrize("status", ["refused", "exited"])
+def test_the_warning_about_calls_that_were_cut_off_outlasts_prompts_that_are_not_taken(status):
+    driver = Driver(0)
+    for note in [Began("a", "tool_call", "", "shell", {"command": "pay"}, "write"), *[Finished(status=status)] * 3]:
+        driver.command("send")
+        driver.work(calmly=True)
+        driver.work(calmly=True)
+        driver.store(note)
+        driver.command("cancel")
+        driver.end(*driver.state.steps, "worker_lost")
+    assert [each.count("shell: pay") for each in driver.prompts] == [0, 1, 1, 1]

@@ -1,5 +1,6 @@
 """Harness runs with a scripted harness: the field cases, and everything that stays as it is for any agent."""
 
+import asyncio
 import json
 import shutil
 from contextlib import closing
@@ -9,11 +10,14 @@ from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice.v1 import ResetActivityRequest
 
 from outlast import Agent, Worker
-from outlast.activities import harness_turn
+from outlast.activities import harness_turn, job
+from outlast.core.steps import Lost, close_open
+from outlast.core.turns import advance
 from outlast.errors import TurnError
 from outlast.models import ScriptedModel
 from outlast.models.scripted import call
 from outlast.store.base import open_store
+from outlast.store.journal import Journal
 from tests.harnesses.looking import processes_in, prompts, stored_values, story
 from tests.harnesses.scripted import do, table
 from tests.support.world import until, until_state
@@ -328,3 +332,37 @@ async def test_a_conversation_that_cannot_be_reopened_is_told_to_a_new_one(
     second = await send("Second", run=turn.run.id)
     assert "The user: First" in await second.result()
     assert "could not reopen" in world.events(turn.run, "step.ended")[-1].detail
+
+
+async def test_a_rule_for_commands_sees_a_folder_outside_the_workspace_as_a_cd(world, supervise, send):
+    await supervise(table("acp"), approvals={"shell": {"allow": ["make *"], "default": "deny"}})
+    inside, outside = str(world.workspace / "src"), str(world.folder)
+    await (await send(do(["run_in", inside, "make a"], ["run_in", outside, "make b"]))).result()
+    assert world.lines() == ["make a"]
+
+
+@pytest.mark.parametrize("receipt", ["prompt", "answer"])
+async def test_nothing_is_sent_on_word_of_a_receipt_that_comes_after_the_turn_was_given_up(
+    world, supervise, send, monkeypatch, receipt
+):
+    transact, given_up, sent = Journal.transact, asyncio.Event(), []
+
+    async def partitioned(journal, *arguments):
+        result, turn = await transact(journal, *arguments), journal.state.head.turn
+        exchange = turn and turn.harness.exchange
+        if exchange and (exchange.open if receipt == "answer" else exchange.prompt == "sent") and not given_up.is_set():
+            given_up.set()
+            lost = {step.attempt.step: Lost("worker_lost") for step in turn.steps.values()}
+            other = Journal(journal.stored, await journal.spec(turn.spec), tip=journal.tip)
+            await transact(other, lambda change: (close_open(change, lost), advance(change)))
+        return result
+
+    monkeypatch.setattr(Journal, "transact", partitioned)
+    monkeypatch.setattr(job, "_FRESH_MS", 0)
+    if receipt == "answer":
+        monkeypatch.setattr(harness_turn.Teller, "answer", lambda *answer: sent.append(answer))
+    await supervise(table("codex"), approvals=ALLOW)
+    turn = await send(do(["run", "pay"]))
+    assert (await turn.run.wait("ended")).state == "interrupted"
+    await until(lambda: not processes_in(world.workspace))
+    assert not sent and len(prompts(world.workspace)) == (receipt == "answer")

@@ -23,14 +23,18 @@ def exporters(signal: Signal) -> list[str]:
     return ["otlp"] if otlp_setting(signal, "ENDPOINT") else []
 
 
+def _ask(module: str, function: str) -> Any:
+    """None if the module is not imported, or another thread is half way through importing it."""
+    found = getattr(sys.modules.get(module), function, None)
+    return found and found()
+
+
 def application_provider(signal: Signal) -> Any:
     """The global provider, if one is set. Whoever set one has imported the API."""
     if signal == "TRACES":
-        api = sys.modules.get("opentelemetry.trace")
-        provider = api and api.get_tracer_provider()
+        provider = _ask("opentelemetry.trace", "get_tracer_provider")
     else:
-        api = sys.modules.get("opentelemetry.metrics")
-        provider = api and api.get_meter_provider()
+        provider = _ask("opentelemetry.metrics", "get_meter_provider")
     kind = type(provider)
     is_placeholder = kind.__module__.startswith("opentelemetry.") and "Proxy" in kind.__name__
     return None if is_placeholder else provider
@@ -49,8 +53,8 @@ def wants_content() -> bool:
 
 def current_traceparent() -> str:
     """The caller's span in W3C form. A program that has none may have been given one in TRACEPARENT."""
-    api = sys.modules.get("opentelemetry.trace")
-    if api and (span := api.get_current_span().get_span_context()).is_valid:
+    current = _ask("opentelemetry.trace", "get_current_span")
+    if current and (span := current.get_span_context()).is_valid:
         return f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
     given = setting("TRACEPARENT").lower()
     return given if re.fullmatch(r"[0-9a-f-]{55}", given) else ""

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from outlast.core.spec import Checkpointing
+from outlast.core.spec import Checkpointing, Limits
 from outlast.models.scripted import call
 from outlast.store import journal
 from outlast.store.checkpoints import Checkpoints, sealed_full
 from outlast.store.layout import number_in
 from outlast.store.sqlite import SqliteStore
-from tests.support.driver import Driver
+from tests.support.driver import Driver, spec
 from tests.support.pages import source_pages
 
 SAMPLES = 40
@@ -52,7 +52,7 @@ def median_s(function: Callable[[], object]) -> float:
 
 async def measure(folder: Path, rounds: int) -> list[str]:
     with closing(SqliteStore(folder / "ours.db")) as store, closing(SqliteStore(folder / "fulls.db")) as other:
-        run, ours = Driver(store), Stopwatch()
+        run, ours = Driver(store, spec(limits=Limits(max_steps=rounds + 1))), Stopwatch()
         with (
             patch.object(Checkpoints, "append", ours.around(Checkpoints.append)),
             patch.object(journal, "delta_of", ours.around(journal.delta_of)),

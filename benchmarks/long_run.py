@@ -3,10 +3,8 @@
 import argparse
 import asyncio
 import sqlite3
-import sysconfig
 import time
 from contextlib import closing
-from pathlib import Path
 
 from benchmarks.bench import report, scratch_world
 from benchmarks.floor import floor_ms
@@ -15,19 +13,8 @@ from outlast.core.content import ToolCall
 from outlast.models.base import ModelRequest
 from outlast.models.scripted import ScriptedModel, call
 from tests.support.histories import histories
+from tests.support.pages import source_pages
 from tests.support.world import World
-
-PAGE_BYTES = 2048
-
-
-def source_pages(count: int) -> list[str]:
-    """Distinct pages of the standard library, so that compression has no repeats to find."""
-    text = b""
-    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
-        text += path.read_bytes()
-    if len(text) < count * PAGE_BYTES:
-        raise SystemExit(f"There is source for {len(text) // PAGE_BYTES} rounds at most.")
-    return [text[at * PAGE_BYTES : (at + 1) * PAGE_BYTES].decode(errors="ignore") for at in range(count)]
 
 
 async def measure(world: World, rounds: int) -> None:

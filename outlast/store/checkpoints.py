@@ -26,6 +26,7 @@ _VERSION_COST_BYTES = 1500
 """Folding one version is taken to cost as much as loading this many bytes of a full checkpoint."""
 _FULLS_KEPT = 10
 _MAX_BATCH = 512
+_FOLDED_AT_ONCE = 16
 _DELTAS = TypeAdapter(list[Delta])
 
 
@@ -267,8 +268,10 @@ def _folded(tip: Tip, stretch: _Stretch) -> Tip:
     if not stretch.deltas:
         return tip
     start = State(stretch.first - 1, regions=tip.state.regions) if stretch.base else tip.state
-    joined = b"[%s]" % b",".join(stretch.deltas)
-    return Tip(fold(start, _DELTAS.validate_json(joined)), stretch.link, tip.size_bytes + len(joined))
+    # A few at a time: parsed all at once, they live long enough for the garbage collector to walk them again and again.
+    batches = (stretch.deltas[at : at + _FOLDED_AT_ONCE] for at in range(0, len(stretch.deltas), _FOLDED_AT_ONCE))
+    deltas = (delta for batch in batches for delta in _DELTAS.validate_json(b"[%s]" % b",".join(batch)))
+    return Tip(fold(start, deltas), stretch.link, tip.size_bytes + sum(map(len, stretch.deltas)))
 
 
 def _size_of(state: State) -> int:

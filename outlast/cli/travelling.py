@@ -152,7 +152,8 @@ def _report(done: Restored, headline: str, undo: str | None, args: Namespace) ->
     if args.json:
         out.json(done.model_dump(mode="json") | {"undo": undo})
         return 0
-    out.line((headline, "bold"), f" in {duration(done.duration_ms)}. It is paused at version {done.version}.")
+    took = f"{done.duration_ms} ms" if done.duration_ms < 1000 else duration(done.duration_ms)
+    out.line((headline, "bold"), f" in {took}. It is paused at version {done.version}.")
     out.lines(consequences(done))
     out.line()
     out.line(*words.to_type("To go on", words.typed("resume", done.run)))

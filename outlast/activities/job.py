@@ -17,6 +17,7 @@ from outlast.activities.loop_task import LoopTask
 from outlast.activities.open_run import OpenRun
 from outlast.activities.progress_tracker import ProgressTracker
 from outlast.activities.slots import ReturnedToQueueError, Slots
+from outlast.activities.system import Stopwatch
 from outlast.core.change import Change
 from outlast.core.events import timestamp
 from outlast.core.reasons import Reason
@@ -28,7 +29,7 @@ from outlast.snapshots.step_changes import mark_running
 
 T = TypeVar("T")
 PARTIAL_CHARS_PER_SECOND = 50_000
-_FRESH_MS = 1000
+_FRESH_S = 1
 """How long a read of the state counts as current. It is less than the shortest heartbeat timeout."""
 _MAX_RECHECKS = 3
 
@@ -139,13 +140,13 @@ class Job:
         return loop_task.result.result()
 
     async def start(self, rule: Callable[[Change], Claim | None]) -> Claim:
-        asked_ms = self.system.now_ms()
+        since_read = Stopwatch(self.system)
         if not self.halted.done() and not self.host.jobs.draining:
             self.tracker.phase, self.tracker.subphase = "starting", None
             self.claim = await self.run.journal.transact(rule, self.tracker.waiting_on)
         if self.claim and self._may_change_files:
             await self.note_start()
-        if self.claim is None or (self.has_effect and not await self.still_holds(asked_ms)):
+        if self.claim is None or (self.has_effect and not await self.still_holds(since_read)):
             raise HaltedError
         if self.host.observers.step_hook:
             self.host.observers.step_hook(self, False)
@@ -160,15 +161,15 @@ class Job:
         if self.claim and self._may_change_files:
             mark_running(self.run.record, self.claim.step)
 
-    async def still_holds(self, asked_ms: int) -> bool:
-        """Return whether this job still holds its claim. The store is read again if `asked_ms` is not recent.
+    async def still_holds(self, since_read: Stopwatch) -> bool:
+        """Return whether this job still holds its claim. The store is read again if the last read is not recent.
 
         The reply that a receipt is stored can come after a partition, when others have long since settled its call.
         """
         for _ in range(_MAX_RECHECKS):
-            if self.system.now_ms() - asked_ms < _FRESH_MS:
+            if since_read.elapsed_s() < _FRESH_S:
                 break
-            asked_ms = self.system.now_ms()
+            since_read = Stopwatch(self.system)
             await self.run.journal.transact(lambda _: None, self.tracker.waiting_on)
             if not self.run.journal.state.holds(self.ticket, self.proposed_claim.token):
                 return False

@@ -41,9 +41,10 @@ def fork_command(record: RunRecord) -> list[Restore]:
 async def checked(run: OpenRun, command: Command | Malformed) -> Command | Malformed:
     """Return a restore with its target resolved and held, or as `Malformed` if it cannot be made.
 
-    Such a restore is thus refused before it ends anything. Other commands are returned as they are.
+    Such a restore is thus refused before it ends anything. Other commands are returned as they are, and so is the
+    restore that begins a fork: if that cannot be made, the fork must end as failed.
     """
-    if not isinstance(command, Restore) or command.id in run.journal.state.applied:
+    if not isinstance(command, Restore) or command.id == FORK or command.id in run.journal.state.applied:
         return command
     try:
         return command.model_copy(update={"version": await run.system.call_store(hold_target, run.stored, command)})
@@ -84,6 +85,8 @@ async def _store(run: OpenRun, command: Restore, rule: Callable[[Change], None],
 
 def _read(stored: StoredRun, command: Restore) -> tuple[Source, Since]:
     origin = source_of(stored, command)
+    if origin is not stored:
+        hold_target(stored, command)
     state = origin.checkpoints.load_at(command.version).state
     since = read_since(origin, state, origin.checkpoints.newest_version())
     if origin is not stored:

@@ -21,6 +21,20 @@ class Clock(Protocol):
         """A time that never goes back, for measuring durations."""
 
 
+class Stopwatch:
+    """Tells whether time may have passed. Either clock alone can miss it.
+
+    The wall clock may be set back, and the monotonic one stands still while the machine sleeps.
+    """
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._started_ms, self._started_s = clock.now_ms(), clock.monotonic_s()
+
+    def elapsed_s(self) -> float:
+        return max((self._clock.now_ms() - self._started_ms) / 1000, self._clock.monotonic_s() - self._started_s)
+
+
 class System(Clock, Protocol):
     """Each kind of blocking call has a method of its own, so that one kind that hangs cannot starve another."""
 

@@ -43,7 +43,7 @@ class LiveStatuses:
             return stored
         async with self._slots:
             children = await off_loop(self._open_children, record, stored)
-            is_handing_over = any(child.outbox or not child.is_created for child in children)
+            is_handing_over = any(child.needs_handing_over for child in children)
             status = await with_live_progress(
                 self._backend, record, stored, self._pollers, is_handing_over=is_handing_over
             )

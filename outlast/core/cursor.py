@@ -89,7 +89,7 @@ def cursor_of(state: State, *, after_ticket: int | None, private: bool, redact: 
     """
     turn, summary = state.head.turn, summarise(state)
     waits = [f"{each.kind} {each.tool or ''} ({each.call})".replace("  ", " ") for each in summary.pending]
-    has_work_for_children = any(child.outbox or not child.is_created for child in state.children.values())
+    has_work_for_children = any(child.needs_handing_over for child in state.children.values())
     return Cursor(
         version=state.version,
         work=tuple(

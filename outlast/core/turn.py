@@ -158,6 +158,11 @@ class Child(Editable):
     def pending(self) -> list[Pending]:
         return [*self.format_1_requests, *self.requests.values()]
 
+    @property
+    def needs_handing_over(self) -> bool:
+        """Whether its parent has a task or a command for it that is not in its inbox yet."""
+        return bool(self.outbox) or not self.is_created
+
     def show(self, requests: dict[str, Pending]) -> None:
         self.requests, self.format_1_requests = requests, []
 

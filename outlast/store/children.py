@@ -85,7 +85,7 @@ def hand_over(parent: StoredRun, state: State, *, revive: bool) -> tuple[ChildNo
     to_tell = []
     try:
         for child_id, child in state.children.items():
-            if revive or child.outbox or not child.is_created:
+            if revive or child.needs_handing_over:
                 with suppress(DamagedError):  # The parent finds that out when it reads the child.
                     to_tell.append(_deliver(parent, state, child_id))
     finally:

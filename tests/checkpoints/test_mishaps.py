@@ -10,6 +10,7 @@ from outlast.activities import restore
 from outlast.activities.progress_tracker import ProgressTracker
 from outlast.checkpoints.delete import erase, write_tombstone
 from outlast.checkpoints.prune import prune
+from outlast.core.record import Origin
 from outlast.core.summary import summarise
 from outlast.errors import DeletedRunError, StoreError
 from outlast.models.scripted import call
@@ -59,6 +60,20 @@ async def test_a_message_that_waits_for_a_restore_fails_with_it(store):
 
     assert [each.command_type for each in read_events(fork.stored)] == ["restore", "send"]
     assert summarise(fork.state).state == "error"
+
+
+async def test_a_fork_whose_origin_is_deleted_before_it_begins_ends_as_failed(store):
+    run = Driver(store)
+    await run.command("send", text="Go.")
+    await run.reply("Done.")
+    origin = Origin(run="r", uids=(run.stored.record.uid,), version=2)
+    fork = Driver(store, run="f", origin=origin)  # Its maker died before it pinned the origin.
+    erase(write_tombstone(run.stored))
+
+    await fork.apply(*restore.fork_command(fork.stored.record))
+    await fork.finish_restore()
+
+    assert (summary := summarise(fork.state)).state == "error" and "r has been deleted" in summary.error
 
 
 async def test_a_fork_is_not_restored_to_before_it_had_a_context(store):

@@ -14,6 +14,8 @@ from outlast.core.subagents import ChildEnding, ChildStatus
 from outlast.core.summary import summarise
 from outlast.core.tool_calls import Outcome
 from outlast.models.scripted import ScriptedModel, call
+from outlast.store.children import hand_over, note_handed_over, read_child
+from outlast.store.journal import Journal
 from outlast.store.runs import StoredRun
 from tests.support.checker import check_run
 from tests.support.driver import Driver, spec
@@ -137,3 +139,26 @@ async def test_a_restore_past_damage_stops_the_children_that_it_loses_sight_of(w
     await run.restore("latest")
     await until_state(client.run(child), "interrupted")
     await until(lambda: not worker._engine.host.jobs.all(), "the child's tool to be stopped")
+
+
+@pytest.mark.parametrize("what", ["its newest checkpoint", "the task that it was given"])
+async def test_a_parent_gives_up_on_a_child_that_has_lost(store, what):
+    run = Driver(store, fanning(items=("a",)))
+    await run.command("send", text="Go.")
+    hand_over(run.stored, run.state, revive=False)
+    await run.journal.transact(lambda change: note_handed_over(change, run.state))
+    (child,) = run.state.children.values()
+    stored = StoredRun(store, child.record)
+    (task,) = stored.commands()
+    stored.drop_commands([task.id])
+    stored.put_spec(spec())
+    applied = task if what == "its newest checkpoint" else task.model_copy(update={"id": "another"})
+    await Journal(stored, spec()).transact(lambda change: apply_statuses_and_commands(change, {}, [applied]))
+    if what == "its newest checkpoint":
+        store.delete([key := stored.checkpoints.layout.incremental(1)])
+        store.create(key, b"damaged")
+
+    ending = read_child(store, child).ending
+
+    assert ending.status == "failed" and "not known what the sub-agent did" in ending.outcome.content[0].text
+    assert [command.type for command in stored.commands()] == ["interrupt"]

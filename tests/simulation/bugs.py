@@ -24,7 +24,7 @@ class Edit(NamedTuple):
     new: str
 
 
-_NO_SECOND_LOOK = Edit(Job.start, "(self.has_effect and not await self.still_holds(asked_ms))", "False")
+_NO_SECOND_LOOK = Edit(Job.start, "(self.has_effect and not await self.still_holds(since_read))", "False")
 
 RACES = {
     "two-attempts-dispatch": [

@@ -45,6 +45,8 @@ class RunLog:
     open_turn: int | None = None
     open_children: set = field(default_factory=set)
     receipts: Counter = field(default_factory=Counter)
+    calls_of_reply: set = field(default_factory=set)
+    """The calls that have been dispatched since the model was last called."""
     dispatches: Counter = field(default_factory=Counter)
     attempts: dict = field(default_factory=dict)
     """By step, the attempt of an activity that claimed it."""
@@ -162,9 +164,11 @@ class Checks:
                 log.open_children.add(event.child)
                 log.has_fanned_out |= "item" in event.arguments
             case "step.started" if event.kind == "model_call":
+                log.calls_of_reply.clear()
                 self._check_budget(run)
             case "step.started" if event.effect:
                 log.receipts[event.call] += 1
+                log.calls_of_reply.add(event.call)
             case "step.ended" if event.child:
                 log.open_children.discard(event.child)
                 self._check_child_has_ended(log, event.child)

@@ -226,8 +226,9 @@ class World:
             for event in log.events
         )
         self._kills[progress] += 1
-        open_runs = sum(bool(log.open_turn) for log in self.checks.runs.values())
-        is_bounded = self._kills[progress] <= MAX_KILLS_BY_ONE_STEP * 3 * max(open_runs, 1)
+        # Each open call has its own count, and they may take turns at killing workers.
+        open_work = sum(max(len(log.calls_of_reply), 1) for log in self.checks.runs.values() if log.open_turn)
+        is_bounded = self._kills[progress] <= MAX_KILLS_BY_ONE_STEP * 3 * max(open_work, 1)
         self.checks.require(is_bounded, f"the user's {self.poisoned} is tried for ever")
         if self._kills[progress] == 1 and sum(self._kills.values()) > 2 * MAX_KILLS_BY_ONE_STEP:
             self.poisoned, self._kills = None, Counter()

@@ -13,6 +13,7 @@ from outlast.activities.harness.intake import Intake
 from outlast.activities.job import HaltedError, Job
 from outlast.activities.model_request import with_bytes
 from outlast.activities.stops import obey_stops
+from outlast.activities.system import Stopwatch
 from outlast.core.change import Change
 from outlast.core.content import Content, attachments_of
 from outlast.core.harness import steps as harness_steps
@@ -157,11 +158,11 @@ class _Supervisor:
         session = harness.session_type()(opening, self._emitter)
         try:
             conversation = clean(await session.open())
-            asked_ms = self._system.now_ms()
+            since_read = Stopwatch(self._system)
             content = await self._transact(
                 lambda change: None if change.turn.stop else send_prompt(change, conversation)
             )
-            if content is None or not await job.still_holds(asked_ms):
+            if content is None or not await job.still_holds(since_read):
                 await job.look_again()
                 raise _StoppedError(self._reason_to_stop() or Reason.INTERRUPTED)
         except BaseException:
@@ -326,7 +327,7 @@ class _Supervisor:
             # A person may edit files while the call waits for them.
             await record_changes(job.host, job.run, [job.claim.step], "ended", job.tracker.waiting_on)
             self._may_write = False
-        asked_ms = self._system.now_ms()
+        since_read = Stopwatch(self._system)
         if (stored := await self._transact(rule, with_files=has_written)) is None:
             return None
         self._waiting, answers, rest = stored
@@ -334,7 +335,7 @@ class _Supervisor:
         if may_answer and not self._may_write and (answers or not self._waiting):
             await job.note_start()
             self._may_write = True
-        if answers and not await job.still_holds(asked_ms):
+        if answers and not await job.still_holds(since_read):
             job.review(job.run.journal.state)
             return None
         for call_id, refusal in answers.items():

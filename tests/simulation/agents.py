@@ -103,7 +103,7 @@ def _models(world, chance):
 
 
 def _limits(chance, depth):
-    limits = {"max_children": chance.choice([1, 2, 8]), "max_depth": chance.choice([3] * 4 + [1])}
+    limits = {"max_children": chance.choice([1, 2, 8, len(ITEMS)]), "max_depth": chance.choice([3] * 4 + [1])}
     budgets = {"max_tokens": 1500, "max_steps": 10, "max_cost_usd": 0.02, "max_duration": 15}
     for name, amount in budgets.items():
         if chance.random() < (0.05 if depth else 0.3 if name == "max_tokens" else 0.12):
@@ -174,7 +174,7 @@ def _stages(chance, regions, worker, suffix, depth):
 
 
 def _fan_out(chance, regions, worker, depth):
-    is_wide = chance.random() < 0.06 and not depth
+    is_wide = chance.random() < 0.1 and not depth
     fan_out = {
         "agent": worker,
         "prompt": "item {item}",

@@ -10,7 +10,7 @@ MISHAPS = {
         *("transient", "rate_limit", "fatal", "overflow", "stalls", "breaks off", "length", "refusal", "endless"),
         *("too many calls", "bad calls", "circles", "no usage", "says nothing"),
     ],
-    "tool": ["refuses", "raises before", "raises after", "hangs"],
+    "tool": ["refuses", "raises before", "raises after", "hangs", "is slow"],
     "reconcile": ["raises"],
     "gate": ["fails", "hangs"],
     "harness start": ["cannot start", "forgets"],
@@ -125,6 +125,12 @@ def lost_signal(world):
     world.temporal.signals_to_lose += 1
 
 
+def late_task(world):
+    """A step reaches its worker only after Temporal has given it to another. It is counted when it happens."""
+    world.temporal.tasks_to_delay += 1
+    return False
+
+
 def _some_execution(world, condition):
     return world.random.choice([each for each in world.temporal.executions.values() if condition(each)] or [None])
 
@@ -223,6 +229,7 @@ FAULTS = {
     clock_step: 1,
     temporal_down: 0.5,
     lost_signal: 1,
+    late_task: 1.5,
     activity_retry: 3,
     workflow_reset: 1.5,
     workflow_termination: 1,

@@ -71,7 +71,7 @@ class Server:
         self.executions = {}
         """The newest of each workflow id."""
         self.down_until_s = 0.0
-        self.signals_to_lose = 0
+        self.signals_to_lose = self.tasks_to_delay = 0
         self._ids = itertools.count(1)
 
     @property
@@ -216,7 +216,14 @@ class Server:
             return
         activity.worker, activity.retry_s = self._random.choice(polling), 0.0
         activity.started_s = activity.heartbeat_s = self._process.time()
-        activity.worker.receive(activity, attempt, self.now_ms())
+        if self.tasks_to_delay and activity.request.kind != "checkpoint":
+            self.tasks_to_delay -= 1
+            self._world.count("late task")
+            self._world.say(f"`{activity.request.summary}` of {activity.execution.run} reaches its worker too late")
+            late_s = activity.request.heartbeat_timeout_s + 0.25 + self._world.duration_s() / 2
+            self._process.call_later(late_s, activity.worker.receive, activity, attempt, self.now_ms())
+        else:
+            activity.worker.receive(activity, attempt, self.now_ms())
         self._process.call_later(activity.request.heartbeat_timeout_s, self._check_heartbeat, activity, attempt)
 
     def is_current(self, activity, attempt):

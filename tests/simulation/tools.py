@@ -17,7 +17,7 @@ async def _act(ctx, what, *, is_idempotent=False, in_a_program=False):
 
     async def land():
         ctx.output("sending")
-        await asyncio.sleep(world.duration_s())
+        await asyncio.sleep(15 if mishap == "is slow" else world.duration_s())
         if mishap != "raises before":
             world.checks.on_effect(ctx.run_id, path, ctx.idempotency_key if is_idempotent else None)
 

@@ -121,7 +121,8 @@ class World:
 
     async def _calm_down(self):
         self.say("the faults stop")
-        self.is_calm, self.mishaps, self.temporal.signals_to_lose = True, {}, 0
+        self.is_calm, self.mishaps = True, {}
+        self.temporal.signals_to_lose = self.temporal.tasks_to_delay = 0
         for worker in self.workers:
             worker.process.clock_error_s = 0
             if worker.agent is not self.agent:

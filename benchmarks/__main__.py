@@ -27,7 +27,7 @@ RACES = {
     ),
 }
 LOADS = {"long": (loads.long_turn, 10_000), "crowd": (loads.crowd, 1000), "waiting": (loads.waiting, 10_000)}
-_LOAD_CAP_S = 1200
+_LOAD_CAP_S = 2400
 
 
 def parse() -> argparse.Namespace:

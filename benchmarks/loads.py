@@ -22,6 +22,7 @@ CROWD_ROUNDS = 2
 _SENDS_AT_ONCE = 8
 _MOST_UNDER_WAY = 200
 _LOOKS_A_SECOND = 20
+_WAKING_RUNS = 20
 _SETTLE_S, _REST_S = 3, 10
 
 
@@ -113,41 +114,67 @@ async def crowd(arena: Arena, count: int) -> dict:
 
 
 async def waiting(arena: Arena, count: int) -> dict:
+    """Runs that wait for a person, and then as many that sleep, each kind on a new worker."""
     async with _warm_worker(arena) as (worker, client):
-        await worker.ask("serve", name="asking")
-        started, cpu_before, memory_mb = time.monotonic(), arena.cpu_s(worker), [worker.memory_mb()]
-        for tenth in range(10):
-            numbers, moving = range(count * tenth // 10, count * (tenth + 1) // 10), []
-            for at in range(0, len(numbers) + 1, _MOST_UNDER_WAY // 2):
-                moving += await _send(client, "asking", task(1), numbers[at : at + _MOST_UNDER_WAY // 2])
-                allowed = 0 if at + _MOST_UNDER_WAY // 2 > len(numbers) else _MOST_UNDER_WAY // 2
-                while len(moving) > allowed:
-                    if _is_moving(client, moving[0]):
-                        await asyncio.sleep(0.1)
-                    else:
-                        del moving[0]
-            memory_mb.append(worker.memory_mb())
-            print(f"  {numbers.stop} runs wait: {memory_mb[-1]:.0f} MB", file=sys.stderr)
-        seconds, cpu_s = time.monotonic() - started, arena.cpu_s(worker, cpu_before)
-        rest_s = min(_REST_S, count / 20)
-        await asyncio.sleep(min(_SETTLE_S, rest_s))
-        cpu_before = arena.cpu_s(worker)
-        await asyncio.sleep(rest_s)
-        at_rest = {name: each / rest_s for name, each in arena.cpu_s(worker, cpu_before).items()}
+        result = await _fill(arena, worker, client, "asking", task(1), count)
         started = time.monotonic()
         await client.runs(limit=50)
-        page_s = time.monotonic() - started
-        states = Counter(_summary(client, f"asking-{number}").state for number in range(count))
-        return {
-            "runs": count,
-            "states": states,
-            "seconds": seconds,
-            "cpu_s": cpu_s,
-            "memory_mb_by_tenth": memory_mb,
-            "cores_at_rest": at_rest,
-            "first_page_s": page_s,
-            "approval_after_restart_s": await _approval_after_restart_s(arena, worker, client, count),
-        }
+        result["first_page_s"] = time.monotonic() - started
+        result["approval_after_restart_s"] = await _approval_after_restart_s(arena, worker, client, count)
+    async with _warm_worker(arena) as (worker, client):
+        asleep = await _fill(arena, worker, client, "sleeping", "Sleep for 30d.", count)
+        return result | {"sleeping": asleep | {"late_s": await _lateness_s(client, count)}}
+
+
+async def _fill(arena: Arena, worker: Contestant, client: Client, agent: str, message: str, count: int) -> dict:
+    """Start runs until `count` of them wait, and measure the worker at rest."""
+    await worker.ask("serve", name=agent)
+    started, cpu_before, memory_mb = time.monotonic(), arena.cpu_s(worker), [worker.memory_mb()]
+    for tenth in range(10):
+        numbers, moving = range(count * tenth // 10, count * (tenth + 1) // 10), []
+        for at in range(0, len(numbers) + 1, _MOST_UNDER_WAY // 2):
+            moving += await _send(client, agent, message, numbers[at : at + _MOST_UNDER_WAY // 2])
+            allowed = 0 if at + _MOST_UNDER_WAY // 2 > len(numbers) else _MOST_UNDER_WAY // 2
+            while len(moving) > allowed:
+                if _is_moving(client, moving[0]):
+                    await asyncio.sleep(0.1)
+                else:
+                    del moving[0]
+        memory_mb.append(worker.memory_mb())
+        print(f"  {numbers.stop} runs are {agent}: {memory_mb[-1]:.0f} MB", file=sys.stderr)
+    seconds, cpu_s = time.monotonic() - started, arena.cpu_s(worker, cpu_before)
+    rest_s = min(_REST_S, count / 20)
+    await asyncio.sleep(min(_SETTLE_S, rest_s))
+    cpu_before = arena.cpu_s(worker)
+    await asyncio.sleep(rest_s)
+    at_rest = {name: each / rest_s for name, each in arena.cpu_s(worker, cpu_before).items()}
+    runs, activities = [f"{agent}-{number}" for number in range(count)], 0
+    for run in runs:
+        activities += len((await client._backend.describe(run)).raw_description.pending_activities)
+    return {
+        "runs": count,
+        "states": Counter(_summary(client, run).state for run in runs),
+        "activities": activities,
+        "seconds": seconds,
+        "cpu_s": cpu_s,
+        "memory_mb_by_tenth": memory_mb,
+        "cores_at_rest": at_rest,
+    }
+
+
+async def _lateness_s(client: Client, count: int) -> list[float]:
+    """For a few more runs, which wake one at a time: from each one's deadline until its next model call starts."""
+    runs = []
+    for number in range(min(_WAKING_RUNS, count // 5)):
+        runs += await _send(client, "sleeping", f"Sleep for {2 + number}s.", range(count + number, count + number + 1))
+    late_s = []
+    for run in runs:
+        await client.run(run).wait("ended")
+        events = read_events(_stored(client, run))
+        (deadline,) = [event.deadline for event in events if event.type == "wait.started"]
+        called_at = [event.at for event in events if event.type == "step.started"][-1]
+        late_s.append((datetime.fromisoformat(called_at) - datetime.fromisoformat(deadline)).total_seconds())
+    return late_s
 
 
 async def _approval_after_restart_s(arena: Arena, worker: Contestant, client: Client, count: int) -> float:

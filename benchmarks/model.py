@@ -9,6 +9,7 @@ import json
 import re
 
 _TASK = re.compile(rb"Read (\d+) pages, thinking ([\d.]+) s")
+_SLEEP = re.compile(rb"Sleep for (\w+)\.")
 _PAGE = b"[page number "
 
 
@@ -16,15 +17,23 @@ def reply_to(body: bytes) -> tuple[dict, float]:
     """The assistant's message, and the seconds to wait first."""
     if b'"tools":' not in body:
         return {"role": "assistant", "content": "Many pages of source code were read."}, 0
+    if sleep := _SLEEP.search(body, 0, 2000):
+        if b"Slept for" in body:
+            return {"role": "assistant", "content": "Awake."}, 0
+        return _calling(0, "sleep", duration=sleep[1].decode()), 0
     task = _TASK.search(body)
     at = body.rfind(_PAGE) + len(_PAGE)
     read = int(body[at : body.index(b"]", at)]) + 1 if at >= len(_PAGE) else 0
     if read >= int(task[1]):
         # The contestant checks this, so one that sends less than the whole conversation cannot win by it.
         return {"role": "assistant", "content": f"I can see {body.count(_PAGE)} pages."}, float(task[2])
-    function = {"name": "page", "arguments": json.dumps({"number": read})}
-    call = {"index": 0, "id": f"call_{read}", "type": "function", "function": function}
-    return {"role": "assistant", "content": None, "tool_calls": [call]}, float(task[2])
+    return _calling(read, "page", number=read), float(task[2])
+
+
+def _calling(count: int, name: str, **arguments: object) -> dict:
+    function = {"name": name, "arguments": json.dumps(arguments)}
+    call = {"index": 0, "id": f"call_{count}", "type": "function", "function": function}
+    return {"role": "assistant", "content": None, "tool_calls": [call]}
 
 
 def response_to(body: bytes, message: dict) -> bytes:

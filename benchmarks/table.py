@@ -94,9 +94,24 @@ def _waiting(result: dict) -> tuple[str, list[Line]]:
     asking = result["states"].get("waiting_approval", 0)
     grew = f"{memory[0]:.0f} MB with none, {memory[5]:.0f} with half, {memory[10]:.0f} with all"
     used = f"{cores['worker']:.1%} of a core; the server {cores['server']:.1%}"
-    return f"{asking:,} runs waiting for a person", [
+    asleep = result["sleeping"]
+    sleeping, its_cores = asleep["states"].get("waiting_timer", 0), asleep["cores_at_rest"]
+    its_mb, late_s = asleep["memory_mb_by_tenth"][10], asleep["late_s"]
+    return f"{asking:,} runs waiting for a person, and {sleeping:,} asleep", [
         ("Worker memory bounded by its cache", grew, asking == runs and memory[10] <= _FLAT * memory[5]),
         ("No CPU at rest", used, cores["worker"] < _AT_REST_CORES),
+        ("Asleep: no activity", f"{asleep['activities']} activities", sleeping == runs and not asleep["activities"]),
+        (
+            "Asleep: at most 1% of a core",
+            f"{its_cores['worker']:.1%}; the server {its_cores['server']:.1%}",
+            its_cores["worker"] <= _AT_REST_CORES,
+        ),
+        ("Asleep: no more memory", f"{its_mb:.0f} MB, {its_mb / memory[10]:.2f} times", its_mb <= memory[10]),
+        (
+            "Woken within 1 s",
+            f"{statistics.median(late_s):.2f} s late, and at most {max(late_s):.2f} s, of {len(late_s)}",
+            max(late_s) <= 1,
+        ),
     ]
 
 

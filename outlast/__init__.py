@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from outlast.core.content import File as File
     from outlast.core.content import Image as Image
     from outlast.core.content import Text as Text
+    from outlast.core.deferred import Deferred as Deferred
     from outlast.core.events import Event as Event
     from outlast.embedded import local as local
     from outlast.errors import ConflictError as ConflictError
@@ -35,6 +36,7 @@ _NAMES = {
     "child": ["run_agent"],
     "client": ["Client", "Run", "Status", "Turn"],
     "core.content": ["File", "Image", "Text"],
+    "core.deferred": ["Deferred"],
     "core.events": ["Event"],
     "embedded": ["local"],
     "errors": ["ConflictError", "OutlastError", "StoreError", "TurnError", "UnknownRunError", "UsageError"],

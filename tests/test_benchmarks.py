@@ -23,6 +23,7 @@ def test_the_command_measures_rows_prints_their_table_and_leaves_no_process(bare
     assert (ours["failure"], ours["calls"], floor["failure"]) == ("", 2, "")
     assert ours["history_events"] > floor["history_events"] > 2 * 12
     assert waiting["states"] == {"waiting_approval": 10}
+    assert waiting["sleeping"]["states"] == {"waiting_timer": 10} and min(waiting["sleeping"]["late_s"]) >= 0
     assert printed.strip() == table.markdown({"medium": medium, "waiting": waiting})
     assert process.returncode == (not table.is_met({"medium": medium, "waiting": waiting}))
     assert not list(scratch.glob("outlast-bench-*"))

@@ -16,8 +16,8 @@ async def page(number: int) -> str:
 
 
 def agent(name: str, **fields) -> Agent:
-    usual = {"model": {"name": "openai:bench", "window": 10**7}, "limits": {"max_steps": 10**6}}
-    return Agent(name=name, tools=[page], **usual | fields)
+    usual = {"tools": [page], "model": {"name": "openai:bench", "window": 10**7}, "limits": {"max_steps": 10**6}}
+    return Agent(name=name, **usual | fields)
 
 
 AGENTS = {
@@ -25,6 +25,7 @@ AGENTS = {
     "compacting": agent("compacting", model="openai:bench"),
     "crowded": agent("crowded"),
     "asking": agent("asking", approvals={"page": "ask"}),
+    "sleeping": agent("sleeping", tools=[page, "sleep"]),
 }
 
 

@@ -6,6 +6,7 @@ from outlast.activities import restore
 from outlast.activities.files import transact_with_files
 from outlast.activities.host import Host
 from outlast.activities.open_run import OpenRun
+from outlast.activities.prepare_commands import prepared
 from outlast.activities.progress_tracker import ProgressTracker
 from outlast.activities.recovery import close_lost_steps, held_by
 from outlast.activities.subagents import read_child_statuses, sync_children
@@ -13,7 +14,9 @@ from outlast.core.change import Change
 from outlast.core.command_handlers import apply_statuses_and_commands
 from outlast.core.commands import Command, Malformed, Restore, WorkerRestarted, parse_signal
 from outlast.core.cursor import ChildNotice, Commit, Signal
+from outlast.core.deadlines import end_due_waits
 from outlast.core.text import clean_json
+from outlast.core.waits import next_deadline_ms
 from outlast.errors import DamagedError, DeletedRunError
 from outlast.store import feed
 from outlast.store.envelope import NewerFormatError
@@ -54,15 +57,17 @@ async def apply_commands(host: Host, run: OpenRun, commit: Commit, tracker: Prog
         *restore.fork_command(run.record),
         *_in_order([each for each in signalled if each not in restarts], stored),
     )
-    commands = tuple([await restore.checked(run, command) for command in commands])
+    ready = await prepared(run, commands, tracker.waiting_on)
 
     def rule(change: Change) -> None:
-        apply_statuses_and_commands(change, statuses, (*restarts, *commands))
+        apply_statuses_and_commands(change, statuses, (*restarts, *ready))
+        end_due_waits(change)
 
     tracker.phase = "applying"
     # People edit files between turns and before they settle a call, and children share the workspace.
-    begins_turn = run.journal.state.head.turn is None and types & {"send", "resume"}
-    if begins_turn or "resolve" in types or any(each.ending for each in statuses.values()):
+    is_due = 0 < next_deadline_ms(run.journal.state) <= run.system.now_ms()
+    begins_turn = run.journal.state.head.turn is None and (is_due or types & {"send", "resume"})
+    if begins_turn or types & {"resolve", "complete"} or any(each.ending for each in statuses.values()):
         await transact_with_files(host, run, rule, tracker.waiting_on)
     else:
         await run.journal.transact(rule, tracker.waiting_on)

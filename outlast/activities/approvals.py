@@ -17,7 +17,7 @@ from outlast.core.approvals import ANY_WAIVER, Verdict, Waiver, is_too_tainted
 from outlast.core.base import MAX_CALLS_PER_REPLY
 from outlast.core.content import Reply, ToolCall, text_of
 from outlast.core.model_replies import Replied
-from outlast.core.own_tools import OWN_TOOLS
+from outlast.core.own_tools import is_own_tool
 from outlast.core.spec import AgentSpec, Policy
 from outlast.core.state import State
 from outlast.core.text import clean, clean_json, clip, parse_arguments
@@ -47,7 +47,7 @@ async def rule_on_reply(job: Job, spec: AgentSpec, state: State, view: View, rep
 
 async def _verdict(job: Job, spec: AgentSpec, state: State, offered: list[str], call: ToolCall) -> Verdict:
     run = job.run
-    if call.name in OWN_TOOLS and call.name in offered:
+    if is_own_tool(spec, call.name) and call.name in offered:
         return Verdict("allow")
     tool = find_tool(job, spec, call.name) if call.name in offered else None
     recorded = spec.tool(call.name)
@@ -61,11 +61,8 @@ async def _verdict(job: Job, spec: AgentSpec, state: State, offered: list[str], 
         given = parse_arguments(call.arguments)
     except ValueError as error:
         return Verdict("invalid", f"The arguments are not a JSON object ({error}). Call {call.name} again.")
-    try:
-        changed = await _apply_before_tool(job, ctx, call.name, given)
-    except Exception as error:  # A guard that breaks must not let the call through.
-        why = str(error) if isinstance(error, ToolError) else f"The `before_tool` hook raised {type(error).__name__}."
-        return Verdict("deny", run.redact(clean(why)))
+    if isinstance(changed := await apply_before_tool(job, ctx, call.name, given), Verdict):
+        return changed
     try:
         async with asyncio.timeout(_TIMEOUT_S):
             arguments = changed or call.arguments
@@ -128,16 +125,20 @@ async def _decided(job: Job, rule: Approval, ctx: ToolContext, kwargs: dict[str,
     return "ask"
 
 
-async def _apply_before_tool(job: Job, ctx: ToolContext, name: str, given: dict[str, Any]) -> str:
-    """Return the arguments as JSON if `before_tool` has changed them, or else an empty string.
+async def apply_before_tool(job: Job, ctx: ToolContext, name: str, given: dict[str, Any]) -> str | Verdict:
+    """Return the arguments as JSON if `before_tool` has changed them, a verdict if it refuses, or an empty string.
 
     The hook comes before the rules, so that what a person approves is what runs.
     """
     if (hook := job.run.agent.before_tool) is None:
         return ""
-    async with asyncio.timeout(_TIMEOUT_S):
-        changed = await call_hook(job.host, hook, ctx, name, given)
-    return "" if changed is None else json.dumps(clean_json(dict(changed)), allow_nan=False, ensure_ascii=False)
+    try:
+        async with asyncio.timeout(_TIMEOUT_S):
+            changed = await call_hook(job.host, hook, ctx, name, given)
+        return "" if changed is None else json.dumps(clean_json(dict(changed)), allow_nan=False, ensure_ascii=False)
+    except Exception as error:  # A guard that breaks must not let the call through.
+        why = str(error) if isinstance(error, ToolError) else f"The `before_tool` hook raised {type(error).__name__}."
+        return Verdict("deny", job.run.redact(clean(why)))
 
 
 def task_of(arguments: str) -> dict[str, Any]:

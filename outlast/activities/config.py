@@ -22,3 +22,5 @@ class WorkerConfig:
     slots: int = STEPS_AT_ONCE
     cache_bytes: int = CACHED_BYTES
     workspace_root: Path | None = None
+    public_url: str = ""
+    """Where other systems reach the HTTP API, for callbacks."""

@@ -41,7 +41,9 @@ async def run_gate(job: Job, step: Step) -> None:
                 found = await job.system.call_user_code(lambda: files_matching(ctx, glob, MAX_ITEMS + 1))
                 return Checked(has_passed=True, output=f"{len(found)} files", items=[clean(each) for each in found])
             with job.host.guard.step():
-                text = text_of(await BUILTIN["shell"].call(ctx, {"command": command, "timeout": timeout_s}))
+                output = await BUILTIN["shell"].call(ctx, {"command": command, "timeout": timeout_s})
+            assert isinstance(output, tuple)
+            text = text_of(output)
             has_passed = True
         except Exception as error:
             has_passed = False

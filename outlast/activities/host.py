@@ -13,8 +13,11 @@ from outlast.activities.run_cache import RunCache
 from outlast.activities.system import Liveness, System
 from outlast.core.record import RunRecord
 from outlast.store.base import Store
+from outlast.store.results import callback_token
 from outlast.tools.context import Reporter, ToolContext
 from outlast.tools.guard import Guard
+
+_SAME_TIME_MS = 1000
 
 
 class Host:
@@ -39,12 +42,24 @@ class Host:
         self.runs = RunCache(config, store, system, liveness, self.observers, self.jobs.has_run)
         self.has_search_attributes = False
         """Whether Temporal's namespace has Outlast's search attributes."""
+        self.clock_ahead_ms = 0
+        """How far this worker's clock, which sets deadlines, is ahead of Temporal's, which keeps the timers."""
         self.looked_up_models: set[str] = set()
         """The names of the models whose windows and prices are loaded, so that reading them no longer blocks."""
 
     def workspace(self, record: RunRecord) -> Path:
         """Return the folder that a run works in, or raise `OutsideRootError`."""
         return workspace_of(record, self.config.workspace_root)
+
+    def note_temporal_time(self, temporal_ms: int) -> None:
+        """Compare clocks with Temporal, which has just handed out a task. A small difference is that task's journey."""
+        ahead_ms = self.system.now_ms() - temporal_ms
+        self.clock_ahead_ms = ahead_ms if abs(ahead_ms) > _SAME_TIME_MS else 0
+
+    def _callback_url(self, run: OpenRun, call: str) -> str:
+        if not (call and run.callback_key):
+            return ""
+        return f"{self.config.public_url}/v1/callbacks/{run.record.run}/{call}/{callback_token(run.callback_key, call)}"
 
     def context(self, run: OpenRun, call: str, reporter: Reporter, **private: Any) -> ToolContext:
         record = run.record
@@ -54,6 +69,8 @@ class Host:
             deps=self.config.deps,
             context=record.context,
             idempotency_key=f"{record.uid}-{call}",
+            call=call,
+            _callback_url=self._callback_url(run, call),
             _reporter=reporter,
             _secret_names=run.root.secret_names,
             _shell_env=run.agent.shell_env,

@@ -83,7 +83,9 @@ class Job:
         step, turn = state.steps.get(self.ticket), state.head.turn
         if step is None or (step.claim and step.claim.token != self.proposed_claim.token):
             self.halt(Reason.SUPERSEDED)
-        elif turn and turn.stop and turn.stop.at_once:
+        elif (
+            turn and turn.stop and turn.stop.at_once and step.kind != "recovery"
+        ):  # A stop drops any that it can spare.
             self.halt(turn.stop.reason)
 
     async def look_again(self) -> None:

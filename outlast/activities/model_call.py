@@ -16,6 +16,7 @@ from outlast.activities.user_code import on_app_loop
 from outlast.agent import Bindings
 from outlast.core.change import Change
 from outlast.core.content import Reply
+from outlast.core.model_failures import why_waiting
 from outlast.core.model_replies import OversizedReply, Replied
 from outlast.core.reasons import Reason
 from outlast.core.spec import DEFAULT_WINDOW_TOKENS, AgentSpec, ModelSpec
@@ -57,11 +58,7 @@ async def call_model(job: Job, step: Step) -> None:
     tracker.label = choice.name
     tracker.begin(None, "tokens", spec.recovery.stall_after)
     if step.not_before_ms:
-        if head.turn.last_failure == Reason.RATE_LIMIT:
-            why = f"the rate limit of {choice.name}"
-        else:
-            why = f"{choice.name} to recover from a failed call"
-        await job.wait_until(step.not_before_ms, why)
+        await job.wait_until(step.not_before_ms, why_waiting(choice.name, head.turn.last_failure))
     async with AsyncExitStack() as held:
         if choice.max_concurrent:
             await held.enter_async_context(job.slot(job.host.jobs.slots_of(choice), f"a free slot of {choice.name}"))

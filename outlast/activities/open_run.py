@@ -55,6 +55,7 @@ class OpenRun:
     files: Files = field(default_factory=Files)
     has_read_inbox: bool = False
     pruned_at: int = 0
+    callback_key: bytes = b""
 
     @property
     def agent(self) -> Bindings:

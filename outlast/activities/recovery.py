@@ -80,7 +80,7 @@ async def reconcile_call(job: Job, step: Step) -> None:
     await job.sign_in()
     verdict = None
     # This is asked before the tool looks, since a worker may still act between that look and its death.
-    is_dead = _is_dead(job.host, uncertainty.receipt)
+    is_dead = not uncertainty.is_deferred and _is_dead(job.host, uncertainty.receipt)
     if is_dead and not uncertainty.over:
         await job.host.liveness.kill_processes(uncertainty.receipt.incarnation)
     if tool := find_tool(job, await run.journal.spec(state.head.turn.spec), call.name):

@@ -143,7 +143,7 @@ async def _put_files_back(
 async def repair(host: Host, run: OpenRun, seen_version: int, error: DamagedError) -> None:
     """Give a run whose newest state is damaged a sound one, with nothing open, for a restore to start from."""
     try:
-        plan = await run.system.call_store(plan_repair, run.stored, seen_version)
+        plan = await run.system.call_store(plan_repair, run.stored, seen_version, run.system.now_ms())
     except BrokenError:
         raise error from None
     await run.system.call_store(_give_up, run.stored, plan.since)

@@ -83,6 +83,7 @@ class ParkedError(ActivityError):
 
 async def run_commit(host: Host, delivery: Delivery, commit: Commit) -> Cursor:
     """Apply a run's commands, and list all of its open steps."""
+    host.note_temporal_time(delivery.started_ms)
     tracker = ProgressTracker("checkpoint", host.system)
     if delivery.is_retry:  # The last attempt may have handed something to a child, and not lived to say so.
         commit = commit.model_copy(update={"revive": True})
@@ -97,6 +98,7 @@ async def run_commit(host: Host, delivery: Delivery, commit: Commit) -> Cursor:
 
 async def run_step(host: Host, delivery: Delivery, kind: ActivityKind, uid: str, version: int, number: int) -> Cursor:
     """Carry out the step whose ticket is `number`, or join the job that this worker already has for it."""
+    host.note_temporal_time(delivery.started_ms)
     ticket = str(number)
     job = host.jobs.get(uid, ticket)
     if job is None:
@@ -208,6 +210,8 @@ def _cursor(host: Host, run: OpenRun, after_ticket: int | None) -> Cursor:
     cursor = cursor_of(run.journal.state, after_ticket=after_ticket, private=host.config.private, redact=run.redact)
     if cursor.state in TERMINAL:
         host.liveness.release(run.record.uid)
+    if cursor.wake_at_ms and host.clock_ahead_ms:
+        return cursor.model_copy(update={"wake_at_ms": cursor.wake_at_ms - host.clock_ahead_ms})
     return cursor
 
 

@@ -5,14 +5,13 @@ A stop is durable once it is in an inbox, and the workflow may offer a step and 
 
 import asyncio
 
-from outlast.activities import restore
 from outlast.activities.job import HaltedError, Job
+from outlast.activities.prepare_commands import prepared
 from outlast.core.change import Change
 from outlast.core.command_handlers import apply_command
-from outlast.core.commands import Cancel, Interrupt, Pause, Restore
+from outlast.core.commands import Cancel, Command, Interrupt, Malformed, Pause, Restore, Send
 from outlast.store.runs import StoredRun
 
-_ENDS_A_TURN = Restore | Cancel | Interrupt
 _LOOK_AGAIN_S = 0.2
 
 
@@ -22,8 +21,8 @@ async def obey_stops(job: Job) -> None:
     run = job.run
     stored = await run.system.call_store(run.stored.commands)
     run.has_read_inbox = True
-    if any(isinstance(each, _ENDS_A_TURN | Pause) for each in stored):
-        commands = [await restore.checked(run, command) for command in stored]
+    if any(_stops_calls(each) or isinstance(each, Pause) for each in stored):
+        commands = await prepared(run, stored, job.tracker.waiting_on)
 
         def rule(change: Change) -> None:
             for command in commands:
@@ -50,4 +49,8 @@ async def _wait_for_stops_from_above(job: Job) -> None:
 
 
 def _has_stop(stored: StoredRun) -> bool:
-    return any(isinstance(each, _ENDS_A_TURN) for each in stored.commands())
+    return any(_stops_calls(each) for each in stored.commands())
+
+
+def _stops_calls(command: Command | Malformed) -> bool:
+    return isinstance(command, Restore | Cancel | Interrupt) or (isinstance(command, Send) and command.withdraw_calls)

@@ -7,12 +7,14 @@ import logging
 import traceback
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from outlast.activities.approvals import rule_on_call, task_of
+from outlast.activities.approvals import apply_before_tool, rule_on_call, task_of
 from outlast.activities.file_changes import AnyFiles, FileChanges, NoFiles, OneFile
 from outlast.activities.files import transact_with_files
 from outlast.activities.job import Job
+from outlast.activities.live_questions import ask_live, without_secrets
 from outlast.activities.loop_task import LoopTask
 from outlast.activities.outputs import current_run, find_tool, store_outcome
 from outlast.activities.stops import obey_stops
@@ -20,20 +22,22 @@ from outlast.activities.user_code import validated
 from outlast.core import approvals
 from outlast.core.approvals import Verdict
 from outlast.core.change import Change
-from outlast.core.content import Content, Text
+from outlast.core.content import Text
 from outlast.core.cursor import call_label
+from outlast.core.deferred import Deferred
 from outlast.core.events import shown_arguments
 from outlast.core.progress import duration
 from outlast.core.reasons import WORKER_REASONS, Reason
 from outlast.core.spec import AgentSpec
 from outlast.core.state import State
-from outlast.core.steps import Lost, make_receipt
+from outlast.core.steps import Lost, StepResult, end_step, make_receipt
 from outlast.core.text import clean, clip
 from outlast.core.tool_calls import Outcome, record_late
-from outlast.core.turn import Claim, Step
+from outlast.core.turn import Claim, Elicitation, Step
+from outlast.store.results import callback_key
 from outlast.tools import guard
 from outlast.tools.context import ToolContext, ToolError
-from outlast.tools.tool import Tool, adjusted
+from outlast.tools.tool import Returned, Tool, adjusted
 from outlast.tools.user_function import is_async
 from outlast.tools.workspace import Place
 from outlast.tools.write_tools import file_states
@@ -57,7 +61,10 @@ async def call_tool(job: Job, step: Step) -> None:
     tool = find_tool(job, spec, call.name)
     stricter = run.agent.stricter_tool(spec, call.name)
     timeout_s = (tool and tool.timeout_s) or limits.tool_timeout
-    ctx = job.host.context(run, step.call, tracker, _timeout_s=timeout_s)
+    if job.host.config.public_url and tool and not (tool.builtin or run.callback_key):
+        run.callback_key = await run.journal.retry_forever(callback_key, run.stored, waiting=tracker.waiting_on)
+    asking = {"_answered": state.calls[step.call].elicitation, "_ask": partial(ask_live, job, step.call)}
+    ctx = job.host.context(run, step.call, tracker, _timeout_s=timeout_s, **asking)
     try:
         verdict, kwargs, before = await job.prepare(lambda: _review(job, spec, state, step.call, tool, ctx))
     except (ToolError, OSError, RuntimeError) as error:
@@ -76,7 +83,10 @@ async def call_tool(job: Job, step: Step) -> None:
         elif may_run and tool:
             waiting.returns = stricter.returns if stricter else "public"
             waiting.file_state, waiting.file_state_after = file_states(before)
-            claim = make_receipt(change, job.ticket, proposed, effect, can_reconcile=tool.can_reconcile)
+            claim = make_receipt(change, job.ticket, proposed, effect, tool.can_reconcile, may_defer=not tool.builtin)
+            if claim and tool.by_client:  # With its receipt, so that no crash can come between the two.
+                end_step(change, job.ticket, Deferred(tool.timeout_s, is_by_client=True))
+                return None
         return claim
 
     job.has_effect = effect != "read"
@@ -112,14 +122,18 @@ async def _review(
     recorded = spec.tool(part.name)
     if tool is None and not (recorded and recorded.is_agent and agent.subagent(part.name)):
         return Verdict("missing", f"The worker's agent no longer has the tool {part.name}."), {}, None
-    kwargs = await validated(job.host, tool, part.arguments) if tool else task_of(part.arguments)
+    changed = await apply_before_tool(job, ctx, part.name, json.loads(part.arguments)) if call.edit else ""
+    if isinstance(changed, Verdict):
+        return changed, {}, None
+    arguments = changed or part.arguments
+    kwargs = await validated(job.host, tool, arguments) if tool else task_of(arguments)
     before = await tool.before(ctx, kwargs) if tool and tool.builtin else None
     file_state = file_states(before)[0]
     is_ruled = call.ruled_by == job.host.liveness.incarnation
     rules = [] if is_ruled else agent.approvals(spec, part.name, state.head.position.stage)
     is_approved_write = call.is_approved and before is not None
     verdict = await rule_on_call(job, spec, state, part.name, tool, ctx, kwargs, rules, with_preview=is_approved_write)
-    return replace(verdict, file_state=verdict.file_state or file_state), kwargs, before
+    return replace(verdict, arguments=changed, file_state=verdict.file_state or file_state), kwargs, before
 
 
 def _changes_of(tool: Tool, ctx: ToolContext, kwargs: dict[str, Any]) -> FileChanges:
@@ -137,7 +151,7 @@ class _Dispatch:
         self._processes_killed = False
         """The tool's processes were killed under it, so what it then returns is no evidence of what they did."""
 
-        async def work() -> tuple[Content, ...]:
+        async def work() -> Returned:
             current_run.set(job.run)
             with job.host.guard.step(runs_users_code=not tool.builtin) as self._processes:
                 return await tool.call(ctx, kwargs)
@@ -145,11 +159,15 @@ class _Dispatch:
         awaits = not tool.blocking or is_async(inspect.unwrap(tool))  # A plain decorator may hide an async function.
         self.loop_task = LoopTask(work, job.host.config.app_loop if awaits and not tool.builtin else None)
 
-    async def result(self) -> Outcome | Lost:
+    async def result(self) -> StepResult:
         run, tracker = self._job.run, self._job.tracker
         error = self.loop_task.result.exception()
         if error is None or isinstance(error, ToolError):
             content = (Text(text=str(error) or "The tool failed."),) if error else self.loop_task.result.result()
+            if isinstance(content, Elicitation):
+                content.forms = {key: without_secrets(self._job, form) for key, form in content.forms.items()}
+            if not isinstance(content, tuple):
+                return content
             outcome = await store_outcome(run, content, tracker.waiting_on, is_error=error is not None)
             return outcome.model_copy(update={"taint": self._tool.spec.returns})
         _log.debug("%s raised:\n%s", self._tool.name, run.redact("".join(traceback.format_exception(error))))
@@ -182,7 +200,7 @@ class _Dispatch:
         await asyncio.wait([self.loop_task.result])
         await self.record_late(await self.result())
 
-    async def record_late(self, result: Outcome | Lost) -> None:
+    async def record_late(self, result: StepResult) -> None:
         job, claim = self._job, self._job.claim
         if self._tool.effect != "write" or not isinstance(result, Outcome) or claim is None:
             return

@@ -96,7 +96,7 @@ class Bindings:
         """Warn of each pattern that matches no tool. A misspelt name of an MCP tool cannot be found at load."""
         patterns = {*self._toolbox.options, *(pattern for rules in self._approvals.values() for pattern in rules)}
         patterns |= {pattern for stage in self.spec.stages.values() for pattern in stage.tools or ()}
-        for pattern in sorted(patterns - {*RESERVED, "*"}):
+        for pattern in sorted(patterns - {*RESERVED, "sleep", "*"}):
             if not any(matching([pattern], name) for name in tools):
                 hint = suggest(pattern, tools, "Its tools")
                 _log.warning("Agent %s names `%s`, which no MCP server offers. %s", self.spec.name, pattern, hint)

@@ -24,7 +24,7 @@ from outlast.agent.stages import Stages, policies
 from outlast.agent.tables import MAX_NAME_CHARS, Table, naming, read_table, settings
 from outlast.agent.toolbox import Toolbox
 from outlast.agent.values import Flag, text, words
-from outlast.core.spec import AgentSpec, Checkpointing, Limits, ModelSpec, Recovery
+from outlast.core.spec import AgentSpec, Checkpointing, Deadlines, Limits, ModelSpec, Recovery
 from outlast.default_models import GPT
 from outlast.errors import UsageError
 from outlast.models.base import Model
@@ -60,6 +60,7 @@ class Agent:
         output: What the final reply must match: a JSON Schema, its `.json` file, or a pydantic model.
         limits: Budgets of steps, tokens, dollars and time, and caps on sub-agents.
         recovery: `on_restart`, `on_uncertain`, `stall_after`, `on_stall`, `model_attempts`, `heartbeat_timeout`.
+        deadlines: How long an `approval`, `question` or `review` may wait, and what follows `on_timeout`.
         workspace: With `snapshots` true, the files are recorded after each write, so a restore can bring them back.
         checkpoints: `keep`, `compression`, `incremental`.
         before_model: A function that may change or refuse each model call.
@@ -85,6 +86,7 @@ class Agent:
         output: type[BaseModel] | Mapping[str, Any] | str | os.PathLike[str] | None = None,
         limits: Mapping[str, Any] | None = None,
         recovery: Mapping[str, Any] | None = None,
+        deadlines: Mapping[str, Any] | None = None,
         workspace: Mapping[str, Any] | None = None,
         checkpoints: Mapping[str, Any] | None = None,
         before_model: Callable[..., Any] | str | None = None,
@@ -117,6 +119,8 @@ class Agent:
             prompt="" if callable(prompt) else prompt_of(prompt, prompt_file, folder),
             tools=tuple(toolbox.specs.values()),
             ask_user=toolbox.ask_user,
+            sleep=toolbox.sleep,
+            deadlines=settings(Deadlines, deadlines, "deadlines"),
             approvals=policies(rules),
             limits=settings(Limits, limits, "limits"),
             recovery=harness_recovery(recovery) if program else settings(Recovery, recovery, "recovery"),

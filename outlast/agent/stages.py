@@ -44,6 +44,8 @@ class FanOutTable(Table):
 
 def _tool_pattern(value: object, info: Context) -> str:
     toolbox: Toolbox = info.context["toolbox"]
+    if toolbox.sleep and isinstance(value, str) and value.strip().lower() == "sleep":
+        return "sleep"
     if not isinstance(value, str) or value.strip().lower() != "ask_user":
         return toolbox.pattern(value)
     if not toolbox.ask_user:

@@ -129,6 +129,8 @@ def misplaced(key: str, *, is_nested: bool) -> str | None:
     if key == "snapshots":
         return "It belongs in [workspace]."
     tables = ("limits", Limits), ("recovery", Recovery), ("model", ModelSpec), ("checkpoints", Checkpointing)
+    if key == "on_timeout":
+        return "It belongs in [deadlines]."
     for table, kind in tables:
         if key in kind.model_fields:
             return f"It belongs in [{table}]."

@@ -77,12 +77,14 @@ class Toolbox:
         self.specs: dict[str, ToolSpec] = {}
         self.tools: dict[str, Tool] = {}
         self.subagent = subagent
-        self.ask_user = False
+        self.ask_user = self.sleep = False
         self.servers = read_servers(mcp, folder)
         self._folder = folder
         for where, entry in listed(tools, "tools"):
             with naming(f"`{where}`"):
                 self._add(entry)
+        if self.sleep and spelt("sleep", self.specs):
+            raise UsageError("`tools`: there are two tools named `sleep`. Remove the built-in one, or rename yours.")
         self.shell_env, options = take_shell_env(options)
         self.options = {
             pattern: self._options(pattern, table, where, regions)
@@ -120,7 +122,7 @@ class Toolbox:
         word = text(value, where).strip()
         if name := spelt(word, self.specs):
             return name
-        if word.lower() in RESERVED:
+        if word.lower() in RESERVED or (self.sleep and word.lower() == "sleep"):
             raise BadValueError(f"`{word.lower()}` is run by Outlast itself, and cannot be set here. Remove it.", where)
         spellings = (word, word.lower()) if re.fullmatch(r"[A-Za-z0-9_*-]+", word) else ()
         for each in spellings:
@@ -155,6 +157,9 @@ class Toolbox:
     def _add(self, entry: object) -> None:
         if isinstance(entry, str) and entry.strip().lower() == "ask_user":
             self.ask_user = True
+            return
+        if isinstance(entry, str) and entry.strip().lower() == "sleep":
+            self.sleep = True
             return
         if child := self.subagent(entry):
             spec = _as_tool(child)
@@ -211,7 +216,9 @@ def _tool(entry: object, folder: Path) -> Tool:
             return BUILTIN[word]
         if word in RESERVED:
             raise UsageError(f"`{word}` is reserved: an agent that needs it gets it by itself. Remove it.")
-        hint = "" if word.endswith((".py", ".py:")) else suggest(word, [*BUILTIN, "ask_user"], "Built in") + " "
+        hint = (
+            "" if word.endswith((".py", ".py:")) else suggest(word, [*BUILTIN, "ask_user", "sleep"], "Built in") + " "
+        )
         raise UsageError(
             f'unknown tool `{one_line(entry, 100)}`. {hint}For your own, write "file.py:function" or "agent.toml".'
         )

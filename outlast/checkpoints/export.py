@@ -15,7 +15,6 @@ from outlast.checkpoints.selection import kept
 from outlast.core.approvals import ask_again_in_copy
 from outlast.core.base import ID_PATTERN, Value
 from outlast.core.change import Change
-from outlast.core.lifecycle import moves_by_itself
 from outlast.core.record import RunRecord
 from outlast.core.spec import Checkpointing
 from outlast.core.subagents import ChildStatus, take_status
@@ -71,7 +70,7 @@ def _versions_at_rest(family: list[StoredRun]) -> list[tuple[int, int]]:
     marks = []
     for each in family:
         seen, run = read_status(each), each.record.run
-        if seen.unapplied or moves_by_itself(seen.summary.state, seen.summary.pending):
+        if seen.unapplied or seen.summary.moves_by_itself:
             raise UsageError(f"Run {run} is at work. Wait for it, or `outlast pause {run}`, and export it then.")
         marks.append((seen.version, each.checkpoints.layout.floor()))
     return marks
@@ -176,6 +175,7 @@ def _ask_again(stored: StoredRun) -> None:
     def rule(change: Change) -> None:
         ask_again_in_copy(change)
         for key, child in seen.items():  # They were imported first, and may ask again too.
-            take_status(change, key, ChildStatus(child.version, child.summary.pending, turn.children[key].counted))
+            pending, used = child.summary.pending, turn.children[key].counted
+            take_status(change, key, ChildStatus(child.version, pending, used, waiting=child.summary.waiting))
 
     asyncio.run(Journal(stored, None).transact(rule))

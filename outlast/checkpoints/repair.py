@@ -35,7 +35,7 @@ class RepairPlan:
     """The messages accepted after the sound state that were neither shown to the model nor failed."""
 
 
-def plan_repair(stored: StoredRun, seen_version: int) -> RepairPlan:
+def plan_repair(stored: StoredRun, seen_version: int, now_ms: int) -> RepairPlan:
     """Build the stand-in state. `seen_version` is the newest that Temporal knows of; the store may have lost it."""
     checkpoints, newest = stored.checkpoints, stored.checkpoints.newest_version()
     last = max(newest, seen_version)
@@ -55,7 +55,8 @@ def plan_repair(stored: StoredRun, seen_version: int) -> RepairPlan:
             head |= {name: patch[name] for name in _COUNTERS if patch.get(name)}
             head["spent"] |= {name: amount for name, amount in (patch.get("spent") or {}).items() if amount}
             applied += delta.get("applied", ())
-            queued += [command for command, message in (patch.get("queue") or {}).items() if message]
+            added = (patch.get("queue") or {}) | (patch.get("scheduled") or {})
+            queued += [command for command, message in added.items() if message]
     repaired = Head.model_validate(head)
     repaired.events += _UNSEEN * (last - readable)
     repaired.steps += _UNSEEN * len(since.damaged)
@@ -67,7 +68,13 @@ def plan_repair(stored: StoredRun, seen_version: int) -> RepairPlan:
     settled: set[str | None] = {said.command for event in log for said in messages_in(event)}
     settled |= {event.command for event in log if event.type == "command.failed"}
     repaired.queue = {command: message for command, message in repaired.queue.items() if command not in settled}
-    lost = [command for command in dict.fromkeys(queued) if command not in settled and command not in repaired.queue]
+    # A scheduled message that is due may have been delivered in the lost checkpoints, so it fails and is not repeated.
+    queued += repaired.scheduled
+    repaired.scheduled = {
+        key: each for key, each in repaired.scheduled.items() if key not in settled and each.at_ms > now_ms
+    }
+    accounted_for = settled | repaired.queue.keys() | repaired.scheduled.keys()
+    lost = [command for command in dict.fromkeys(queued) if command not in accounted_for]
     state = State(last, repaired, {}, tuple(dict.fromkeys(applied)))
     return RepairPlan(LoadedState(state, link if readable == last else ""), sound.state, since, log, lost)
 

@@ -61,6 +61,7 @@ class EventPrinter:
         self.open_steps: dict[str | None, str] = {}
         self.answer: str | None = None
         """The reply that ended the last turn, if it was shown."""
+        self.has_turn_ended = False
 
     def track(self, event: Event) -> None:
         """Record an event without printing it, so that a step which began earlier can be named when it ends."""
@@ -96,7 +97,7 @@ class EventPrinter:
                 why = "" if event.reason in (Reason.TURN, Reason.REPLIED, Reason.CHOSEN) else f" (after {event.reason})"
                 self._line((f"── {event.stage}{why.replace('_', ' ')}", "bold cyan"))
             case "turn.ended":
-                self.answer = event.text
+                self.answer, self.has_turn_ended = event.text, True
             case "input.resolved" if event.by != "--yes":
                 decision = _DECISIONS.get(event.decision, event.decision)
                 what = f"{event.tool} ({event.call}) " if event.tool else ""
@@ -160,7 +161,9 @@ class EventPrinter:
         mark, style = _MARKS.get(event.status, ("!", "yellow"))
         lines = [line for line in (event.output or "").splitlines() if line.strip() and line != "[Exit status 0]"]
         shown: list[str] = []
-        if event.output is None and event.status != "completed":
+        if event.reason == Reason.NEEDS_INPUT:
+            mark, gist = "?", reason_in_words(event.reason)
+        elif event.output is None and event.status != "completed":
             gist = f"{event.status}: {event.detail or reason_in_words(event.reason)}"
         elif event.status == "completed" and event.tool in ("read_file", "list_dir"):
             gist = count(len(lines), "line")

@@ -7,7 +7,7 @@ from collections.abc import Coroutine
 from contextlib import aclosing
 from typing import Any
 
-from outlast.cli import status_lines
+from outlast.cli import status_lines, wait_lines
 from outlast.cli.event_printer import EventPrinter
 from outlast.cli.prompts import Keyboard
 from outlast.cli.screen import err, is_one_screen, out, text_of
@@ -45,6 +45,7 @@ class Follower:
         self._reported: set[object] = set()
         self._postponed: Pending | None = None
         """The question that the person has just left for later."""
+        self._shown_waits: set[tuple[str, str | None]] = set()
 
     async def follow(self) -> None:
         """Follow the run until it ends, or waits for a person who is not at this terminal."""
@@ -57,8 +58,21 @@ class Follower:
             status = await self.run.stored_status()
             if status.moves_by_itself or status.unapplied_commands or await self.run.last_seq() > self._seq:
                 continue
-            if status.is_terminal or status.state == self._goal or not await self._wait_for_person(status):
+            if status.is_terminal or status.state == self._goal:
                 return
+            if status.pending or status.state == "paused":
+                if not await self._wait_for_person(status):
+                    return
+            elif self._has_nothing_to_wait_for(status):
+                return
+            else:
+                await first_of(self._until_moved(status), self._watch_for_problems(), self._spin())
+
+    def _has_nothing_to_wait_for(self, status: Status) -> bool:
+        """Return whether a script must carry out a call, or the answer is in and only a later message is left."""
+        if status.deferred:
+            return any(each.by_client for each in status.deferred) and not self._keyboard
+        return self._printer.has_turn_ended
 
     async def _print_events(self, until: Any) -> None:
         async with aclosing(self.run.events(after=self._seq, until=until, deltas=until != "now")) as events:
@@ -82,7 +96,8 @@ class Follower:
         while True:
             await asyncio.sleep(0.2)
             now = await self.run.stored_status()
-            if (now.state, now.pending) != (status.state, status.pending):
+            has_news = not status.pending and now.last_seq != status.last_seq
+            if has_news or (now.state, now.pending, now.deferred) != (status.state, status.pending, status.deferred):
                 return True
 
     async def _spin(self) -> None:
@@ -116,6 +131,7 @@ class Follower:
             status = await self.run.status()
         except OutlastError as error:
             return {"unreachable": str(error)}
+        self._show_new_waits(status)
         found: dict[object, str] = {}
         for operation in status_lines.under_way(status):
             health = status_lines.health_of(operation)
@@ -131,7 +147,18 @@ class Follower:
             word, tail = status_lines.health_of(shown).word, (shown.tail or "").strip().rpartition("\n")[2]
             doing = status_lines.doing(status) if word is Health.WORKING else f"{word} {status_lines.doing(status)}"
             self._status_text = " · ".join(filter(None, [doing, tail]))
+        elif status.wake_at or status.deferred:
+            self._status_text = f"{status_lines.health(status).word} {status_lines.doing(status)}"
         return found
+
+    def _show_new_waits(self, status: Status) -> None:
+        """Say what the run waits for once it has nothing else to do, and the first time also how to leave."""
+        waits = {(each.call, each.deadline) for each in (*status.deferred, *status.timers) if each.kind != "backoff"}
+        waits |= {(each.id, each.at) for each in status.scheduled}
+        if waits - self._shown_waits and not status.is_active:
+            self._printer.forget_last_call()
+            err.lines(wait_lines.waits(status) + ([] if self._shown_waits else wait_lines.how_to_leave(status)))
+            self._shown_waits = waits
 
     async def conclude(self, *, as_json: bool = False, was_stopped: bool = False) -> int | None:
         """Print the answer, or what the run waits for. Return the exit status, or None if a signal stopped it first."""
@@ -144,6 +171,9 @@ class Follower:
             return None
         if not status.is_terminal:
             served = await self.run.is_served()
+            err.lines(wait_lines.waits(status, follow=status.is_local and not served))
+            if status.state == "waiting_timer" and not status.timers:
+                return self._conclude_before_scheduled(status, as_json=as_json)
             err.lines(status_lines.decisions(status, follow=status.is_local and not served, asked=self._postponed))
             if status.is_active:  # It was answered elsewhere just as this command gave up on it.
                 verb = "resume" if status.is_local else "wait"
@@ -152,9 +182,7 @@ class Follower:
                 )
             return 0 if status.state == self._goal else WAITS_FOR_A_PERSON
         if status.state == "complete":
-            is_shown = self._printer.answer is not None and is_one_screen()
-            if not as_json and not is_shown and status.result:
-                out.line(status.result.removesuffix("\n"))
+            self._print_answer(status, as_json=as_json)
             if self._printer.answer is not None and err.is_terminal:
                 err.line((self._tally(status), "dim"))
             return 0
@@ -167,6 +195,20 @@ class Follower:
                 *status_lines.to_type("To go on", status_lines.typed("send", status.run, "Go on", options="--follow"))
             )
         return 0 if status.state == self._goal else 1
+
+    def _conclude_before_scheduled(self, status: Status, *, as_json: bool) -> int:
+        self._print_answer(status, as_json=as_json)
+        if status.error:
+            err.line(("error: ", "bold red"), f"The turn of {status.run} failed: {status.error}")
+        if status.is_local:
+            resume = status_lines.typed("resume", status.run, options="--detach")
+            err.line(*status_lines.to_type("A scheduled message needs a process that serves the run", resume))
+        return 0 if status.result is not None or self._goal == "interrupted" else 1
+
+    def _print_answer(self, status: Status, *, as_json: bool) -> None:
+        is_shown = self._printer.answer is not None and is_one_screen()
+        if not as_json and not is_shown and status.result:
+            out.line(status.result.removesuffix("\n"))
 
     def _tally(self, status: Status) -> str:
         usage, took = status.usage, duration((time.monotonic() - self._began_s) * 1000)

@@ -91,15 +91,23 @@ def labels(pairs: Sequence[str]) -> dict[str, str]:
 
 
 def context(text: str | None) -> dict[str, Any] | None:
+    return json_object(text, "--context", '{"tenant": "acme"}')
+
+
+def json_object(text: str | None, flag: str, example: str) -> dict[str, Any] | None:
     if text is None:
         return None
     try:
         value = json.loads(text.removeprefix("\ufeff"))
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"""--context is not JSON: {error}. Write it as '{{"tenant": "acme"}}'.""") from None
+        raise UsageError(f"{flag} is not JSON: {error}. Write it as '{example}'.") from None
     if not isinstance(value, dict):
-        raise UsageError("""--context must be a JSON object, such as '{"tenant": "acme"}'.""")
+        raise UsageError(f"{flag} must be a JSON object, such as '{example}'.")
     return value
+
+
+def text_or_stdin(text: str) -> str:
+    return _stdin() if text == "-" else text
 
 
 def absolute(path: str) -> str:
@@ -135,5 +143,7 @@ def as_flags() -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        said = re.sub(r"^`(slots|cache_mb|workspace_root|health)`", lambda m: f"--{m[1].replace('_', '-')}", str(error))
+        said = re.sub(
+            r"^`(slots|cache_mb|workspace_root|health|public_url)`", lambda m: f"--{m[1].replace('_', '-')}", str(error)
+        )
         raise UsageError(said) from None

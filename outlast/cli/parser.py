@@ -15,7 +15,7 @@ _AGENT = "an agent file: agent.toml, agent.py or agent.py:name"
 _SPEC = "N, latest, fullest, turn:N, timestamp:ISO or interactive"
 _FOOTER = """\
 `outlast COMMAND --help` lists a command's options. New here? Try `outlast demo`, then `outlast init`.
-Exit status: 0 done, 1 failed, 2 bad usage or input, 3 the run waits for a person, 130 Ctrl-C."""
+Exit status: 0 done, 1 failed, 2 bad usage or input, 3 the run needs an answer, 130 Ctrl-C."""
 
 
 class _Command(argparse.ArgumentParser):
@@ -125,6 +125,7 @@ def _commands() -> dict[str, dict[str, _Command]]:
     each.add("--cache-mb", "the most to keep of idle conversations (default: 128)", "MB", type=_whole_number(0))
     each.add("--workspace-root", "fail runs whose workspace is outside this folder", "DIR")
     each.add("--health", "serve /healthz, /readyz and /metrics here", "[HOST:]PORT")
+    each.add("--public-url", "where other systems reach the HTTP API, for tools' callbacks", "URL")
     each = command("Run", "start", "run", "Start a run for a worker to serve, and print its id.")
     each.add("agent", "an agent's name, or its file").new_run("the worker's current one")
     each.add("--task-queue", "the task queue that its workers serve", "QUEUE").json("print its status")
@@ -146,6 +147,11 @@ def _commands() -> dict[str, dict[str, _Command]]:
 
     each = command("Steer", "send", "control", "Send a run a message.").run().message("text").steering_options()
     each.add("--command-id", "makes it safe to repeat: a message with this id is applied once", "ID")
+    each.add("--at", "send it at this time, such as '2030-01-31 09:00' (default zone: this machine's)", "TIME")
+    each.add("--delay", "send it after this long, such as 3d", "TIME")
+    each.flag("--withdraw-calls", "do not run the calls that wait for approval, so that it is read first")
+    each = command("Steer", "withdraw", "control", "Take back a scheduled message.").run()
+    each.add("message", "the message's id, as `outlast status` shows it").steering_options()
     command("Steer", "interrupt", "control", "End the turn now, and keep its partial output.").run().steering_options()
     command("Steer", "pause", "control", "Let running steps finish, and start no more.").run().steering_options()
     command("Steer", "cancel", "control", "End the turn now, and drop queued messages.").run().steering_options()
@@ -153,8 +159,15 @@ def _commands() -> dict[str, dict[str, _Command]]:
     each = command("Decide", "approve", "control", "Let a call run, or a reviewed stage go on.").call()
     each.flag(
         "--always", "also allow this tool's later calls in this run, unless a rule asks because of their arguments"
-    ).steering_options()
-    command("Decide", "deny", "control", "Refuse a call. The model is told --why.").call().steering_options()
+    )
+    each.add("--arguments", "run it with this JSON object in place of all its arguments", "JSON").steering_options()
+    command(
+        "Decide", "deny", "control", "Refuse a call or a question. The model is told --why."
+    ).call().steering_options()
+    each = command("Decide", "complete", "control", "Give a deferred call its result.").call()
+    each.add("--result", "what the model is told the call returned; `-` reads it from stdin", "TEXT", default="")
+    each.flag("--failed", "the call has failed").steering_options()
+    each.add("--command-id", "makes it safe to repeat: a result with this id is applied once", "ID")
     each = command("Decide", "resolve", "control", "Settle a call that may or may not have taken effect.").call()
     each.flag("--done", "it took effect").flag("--failed", "it did not").flag("--retry", "dispatch it again")
     each.add("--result", "what the model is told the call returned", "TEXT", default="").steering_options()

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from outlast.cli.inputs import json_object
 from outlast.cli.screen import err
 from outlast.cli.status_lines import question
 from outlast.client import Run
@@ -67,7 +68,7 @@ class Keyboard:
         try:
             # Once typed, an answer is sent whole, even if the run moves and this question is dropped.
             await asyncio.shield(self._act(run, pending, answer, rest))
-        except UsageError as error:  # Someone else was quicker.
+        except UsageError as error:  # Someone else was quicker, or the answer does not fit.
             err.line((str(error), "yellow"))
         return True
 
@@ -76,6 +77,8 @@ class Keyboard:
         with suppress(termios.error):
             termios.tcflush(self.descriptor, termios.TCIFLUSH)  # What was typed before the question is no answer.
         err.lines([[], *question(pending)])
+        if pending.kind == "approval" and not pending.cannot_edit:
+            err.line(("  To change its arguments, type `edit` and all of them as JSON.", "dim"))
         while True:
             err.stream((f"  {offer}", "bold"))
             if not (line := await self._read_line()):
@@ -87,6 +90,8 @@ class Keyboard:
             word = word.lower().rstrip(",.:")
             answer = next((each for each in answers if word in (each, each[0])), None)
             # Neither "a better way is…" nor "yes, but…" may run the call as it stands.
+            if word in ("e", "edit") and pending.kind == "approval" and rest.strip():
+                return "edit", rest.strip()
             if answer and not (answer in ("always", "yes") and rest):
                 return answer, rest.strip()
 
@@ -106,6 +111,8 @@ class Keyboard:
         match pending.kind, answer:
             case "approval" | "review", "no":
                 await run.deny(request, why=rest)
+            case "approval", "edit":
+                await run.approve(request, arguments=json_object(rest, "That", '{"amount": 20}'))
             case "approval" | "review", _:
                 await run.approve(request, always=answer == "always", why=rest)
             case "question", _:

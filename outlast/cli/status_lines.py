@@ -19,10 +19,10 @@ from outlast.client.health import health_of as health_of
 from outlast.client.health import name_of as name_of
 from outlast.client.health import under_way as under_way
 from outlast.client.health import worst as worst
-from outlast.client.wording import Health, duration, reason_in_words
+from outlast.client.wording import Health, duration, reason_in_words, until
 from outlast.client.wording import count as count
-from outlast.core.events import Pending, Restored
-from outlast.core.text import one_line
+from outlast.core.events import Pending, Restored, Waiting
+from outlast.core.text import clip, one_line
 
 _HEALTH_BY_STYLE = {
     "bold red": (Health.DEAD, Health.STUCK),
@@ -63,6 +63,19 @@ def indented(text: str, style: str = "", margin: str = "    ") -> list[Line]:
 
 def question(pending: Pending) -> list[Line]:
     """Return all that a person needs in order to decide. Arguments are never clipped: a command's end matters too."""
+    deadline: list[Line] = [[(f"  It waits {until(pending.deadline)}.", "dim")]] if pending.deadline else []
+    return [*_what_is_asked(pending), *unread_messages(pending), *deadline]
+
+
+def unread_messages(pending: Pending) -> list[Line]:
+    lines: list[Line] = []
+    for said in pending.messages or ():
+        lines.append([(f"  {one_line(said.by, 100)} has since written this, which the model has not read:", "yellow")])
+        lines += indented(clip(said.text, 4000))
+    return lines
+
+
+def _what_is_asked(pending: Pending) -> list[Line]:
     mark = ("? ", "bold yellow")
     if pending.kind == "question":
         return [[mark, ("The agent asks", "bold"), (f" ({pending.call})", "dim")], *indented(pending.detail or "")]
@@ -72,7 +85,7 @@ def question(pending: Pending) -> list[Line]:
     if pending.kind != "uncertain":
         return [[*name, f" needs approval{'. ' + pending.detail if pending.detail else ''}"], *_proposal(pending)]
     why = reason_in_words(pending.reason)
-    lines = [[*name, f" may or may not have taken effect: {why}."], *_arguments(pending)]
+    lines = [[*name, f" may or may not have taken effect: {why}."], *arguments_of(pending)]
     when = pending.dispatched_at or ""
     facts = {
         "Dispatched": f"{ago(when)} ({when}) by worker {pending.worker}",
@@ -89,14 +102,14 @@ def _proposal(pending: Pending) -> list[Line]:
     preview = pending.preview or ""
     if not preview.startswith("--- ") or pending.tool not in ("edit_file", "write_file"):
         repeats = isinstance(pending.arguments, dict) and "command" in pending.arguments
-        return _arguments(pending) + (indented(preview, "dim") if preview and not repeats else [])
+        return arguments_of(pending) + (indented(preview, "dim") if preview and not repeats else [])
     lines: list[Line] = [["    ", (line, _DIFF_STYLES.get(line[:1], ""))] for line in preview.rstrip("\n").split("\n")]
     if preview.endswith("…"):
         lines.append([("  The diff is cut short. `outlast status --json` has the whole call.", "yellow")])
     return lines
 
 
-def _arguments(pending: Pending) -> list[Line]:
+def arguments_of(pending: Pending | Waiting) -> list[Line]:
     if not isinstance(pending.arguments, dict):
         return indented(pending.arguments) if pending.arguments else []
     lines: list[Line] = []

@@ -69,7 +69,8 @@ def choices(run: str, pending: Pending, *, follow: bool = False) -> list[tuple[s
         meanings = {"done": "it took effect", "failed": "it did not", "retry": "dispatch it again"}
         return [(typed("resolve", *ids, options=f"--{flag}{tail}"), meaning) for flag, meaning in meanings.items()]
     if pending.kind == "question":
-        return [(typed("send", run, "ANSWER", options=tail.strip()), "")]
+        answer = (typed("send", run, "ANSWER", options=tail.strip()), "")
+        return [answer, (typed("deny", *ids, options=tail.strip()), "decline")] if pending.form else [answer]
     if pending.kind == "review":
         revise = typed("send", run, "CHANGES", options=tail.strip())
         return [(typed("approve", *ids, options=tail.strip()), "go on"), (revise, "have it revised")]

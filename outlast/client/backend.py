@@ -1,6 +1,7 @@
 """What every handle of one client shares: the store, and a connection that is made when it is first needed."""
 
 import asyncio
+from collections.abc import Callable
 from datetime import timedelta
 
 from temporalio.client import WorkflowExecutionDescription
@@ -15,6 +16,7 @@ from outlast.home import home
 from outlast.names import UID_MEMO, WORKFLOW_TASK_TIMEOUT_S, WORKFLOW_TYPE
 from outlast.server.process import server_status
 from outlast.store.base import Store
+from outlast.store.journal import now_ms
 
 RPC_TIMEOUT = timedelta(seconds=10)
 
@@ -23,6 +25,7 @@ class Backend:
     def __init__(self, store: Store, address: Address = None, *, starts_server: bool = True) -> None:
         self.store = store
         self.routing = Routing()
+        self.now_ms: Callable[[], int] = now_ms
         self._address, self._starts_server = address, starts_server
         self._connection: Connection | None = None
         self._lock = asyncio.Lock()

@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, get_args
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 from outlast.checkpoints.export import import_run
 from outlast.client.backend import Backend
 from outlast.client.commands import make_command
-from outlast.client.messages import send_message
+from outlast.client.messages import Duration, send_message, timed
 from outlast.client.operations import Pollers
 from outlast.client.other_store import refuse_if_elsewhere
 from outlast.client.priority import with_priority
@@ -21,6 +22,7 @@ from outlast.client.run_list import list_runs, open_in_store
 from outlast.client.start import NewRun, start_or_attach
 from outlast.client.status import Status
 from outlast.connection import Address, Connection
+from outlast.core.base import ID_PATTERN
 from outlast.core.commands import Send
 from outlast.core.content import File, Image, Message
 from outlast.core.lifecycle import RunState
@@ -30,6 +32,7 @@ from outlast.errors import UsageError
 from outlast.names import queue_of
 from outlast.store.base import off_loop, open_store
 from outlast.store.index import PLACE_PATTERN
+from outlast.store.results import is_callback_token
 from outlast.store.runs import StoredRun
 from outlast.store.served import announced
 
@@ -89,6 +92,14 @@ class Client:
         stored = await off_loop(StoredRun.find, self._backend.store, checked_id(id))
         return Run(self._backend, stored.record.run, stored) if stored else None
 
+    async def run_of_callback(self, run: str, call: str, token: str) -> Run | None:
+        """Return the run that a callback address names, or None unless its token is the one for that call."""
+        if not all(re.fullmatch(ID_PATTERN, each) for each in (run, call, token)) or not (
+            found := await self.find(run)
+        ):
+            return None
+        return found if await off_loop(is_callback_token, await found._stored(), call, token) else None
+
     async def import_run(self, path: str | os.PathLike[str]) -> Run:
         """Put a run from `Run.export` into this store, under the id that it had."""
         return self.run((await off_loop(import_run, self._backend.store, Path(path).expanduser())).run)
@@ -110,15 +121,28 @@ class Client:
         priority: int | None = None,
         fairness_key: str | None = None,
         fairness_weight: float | None = None,
+        at: datetime | str | None = None,
+        delay: Duration | None = None,
+        withdraw_calls: bool = False,
     ) -> Turn:
         """Start a run or continue one. Returns once the message is durable.
 
         With a `command_id`, sending again is safe and returns the same turn; with no `run`, the run's id follows
         from it. `context` and the options after it are fixed when the run is created; giving a different one later
-        is an error. `history`, in Chat Completions form, goes before the first message of a new run.
+        is an error. `history`, in Chat Completions form, goes before the first message of a new run. `at`, `delay`
+        and `withdraw_calls` are as for `Run.send`.
         """
         earlier = _from_chat(history) if history else ()
-        command = make_command(Send, command_id, by, text=message, attachments=tuple(attachments), history=earlier)
+        command = make_command(
+            Send,
+            command_id,
+            by,
+            text=message,
+            attachments=tuple(attachments),
+            history=earlier,
+            withdraw_calls=withdraw_calls,
+        )
+        command = timed(self._backend, command, at, delay)
         name = agent.strip() if isinstance(agent, str) else agent.name
         if run is None and command_id is not None:
             run = id_from_command(name, command.id)

@@ -29,6 +29,7 @@ def make_command(kind: type[C], command_id: str | None, by: str | None, **fields
     texts = [value for value in (*given.values(), by) if isinstance(value, str)]
     size_bytes = sum(len(text.encode(errors="replace")) for text in texts)
     size_bytes += sum(len(getattr(part, "data", b"")) for part in given.get("attachments", ()))
+    size_bytes += len(str(given.get("arguments", "")))
     size_bytes += sum(len(message.dump()) for message in given.get("history", ()))
     if size_bytes > MAX_MESSAGE_BYTES:
         raise UsageError(
@@ -56,9 +57,10 @@ def find_earlier_send(stored: StoredRun, command: Command, *, keep: bool) -> tup
 
     With `keep`, the id is bound to this content from now on.
     """
-    content = command.model_dump_json(
-        exclude={"by", "why", "place", "traceparent", "step", "version"}, exclude_defaults=True
-    )
+    incidental = {"by", "why", "place", "traceparent", "step", "version"}
+    if isinstance(command, Send) and command.delay:
+        incidental.add("at")
+    content = command.model_dump_json(exclude=incidental, exclude_defaults=True)
     mine = Sent(digest=hashlib.sha256(content.encode()).hexdigest(), after_version=stored.checkpoints.newest_version())
     first = stored.first_sent(command.id, mine) if keep else stored.sent(command.id) or mine
     if first.digest != mine.digest:

@@ -12,7 +12,7 @@ from outlast.client.backend import Backend
 from outlast.client.status import is_at_rest, is_open, parked_because
 from outlast.client.wording import explain
 from outlast.core.events import Event, TextDelta, timestamp
-from outlast.core.lifecycle import ACTIVE, moves_by_itself
+from outlast.core.lifecycle import ACTIVE
 from outlast.core.progress import Cause
 from outlast.core.record import RunRecord
 from outlast.core.summary import Summary
@@ -22,6 +22,7 @@ from outlast.store import feed
 from outlast.store.base import off_loop
 from outlast.store.journal import now_ms
 from outlast.store.runs import StoredRun
+from outlast.store.stored_status import counting_commands
 
 Until = Literal["now", "blocked", "ended"]
 _VERSIONS_PER_READ = 256
@@ -48,6 +49,7 @@ def _read(stored: StoredRun, after_version: int, with_text: bool, with_steps: bo
     last = min(newest, after_version + _VERSIONS_PER_READ)
     read = list(stored.checkpoints.between(min(after_version, max(last - 1, 0)), last))
     summary = read[-1].header.summary if read else Summary(state="starting")
+    summary = counting_commands(stored, summary, ())
     wanted = [each for each in read if with_steps or _ABOUT_MESSAGES.search(each.events_json)]
     events = [event for each in wanted if each.header.version > after_version for event in each.events(stored.record)]
     text = None
@@ -103,10 +105,11 @@ async def follow(
             version = page.version
             if not page.is_last:
                 continue
-            is_busy = page.has_commands or moves_by_itself(summary.state, summary.pending)
+            is_busy = page.has_commands or summary.moves_by_itself
             if until == "now" or (not is_busy and (until == "blocked" or summary.is_terminal)):
                 return
-            await watchdog.check(is_stuck=(page.has_commands or summary.state in ACTIVE) and not has_moved)
+            has_work = page.has_commands or summary.state in ACTIVE or 0 < summary.wake_at_ms <= now_ms()
+            await watchdog.check(is_stuck=has_work and not has_moved)
             poll_s = _MIN_POLL_S if has_moved and steps else min(poll_s * 1.5, _MAX_POLL_S)
             if steps:
                 await asyncio.sleep(_BETWEEN_READS_S)  # A fast run is read in batches, and is not slowed by its reader.

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from outlast.client.wording import Health
+from outlast.client.wording import Health, until, waits_for
 from outlast.core.cursor import call_label
 from outlast.core.lifecycle import RunState
 from outlast.core.progress import THINKING, Cause, Snapshot, duration
@@ -18,6 +18,8 @@ _BY_STATE: dict[RunState, Health] = {
     "waiting_approval": Health.NEEDS_APPROVAL,
     "waiting_resolution": Health.UNCERTAIN,
     "waiting_children": Health.SUB_AGENTS,
+    "waiting_result": Health.NEEDS_RESULT,
+    "waiting_timer": Health.SLEEPING,
     "paused": Health.PAUSED,
     "complete": Health.COMPLETE,
     "interrupted": Health.INTERRUPTED,
@@ -86,6 +88,8 @@ def health(status: "Status") -> Diagnosis:
         return health_of(operation)
     if status.pending and all(each.share for each in status.pending):
         return Diagnosis(Health.WAITING, f"It waits for more of the budget of run {status.parent}.")
+    if status.state == "waiting_timer" and (backoff := next((t for t in status.timers if t.kind == "backoff"), None)):
+        return Diagnosis(Health.WAITING, f"It waits for {backoff.detail}.")
     return Diagnosis(_BY_STATE[status.state], status.error or "", is_wrong=status.state == "error")
 
 
@@ -120,5 +124,13 @@ def doing(status: "Status", *, with_amount: bool = True) -> str:
     if status.pending:
         first, others = status.pending[0], len(status.pending) - 1
         text = call_label(first.tool, first.arguments, 160) if first.tool else first.detail or ""
-        return text + (f" (+{others} more)" if others else "")
+        return (
+            text + (f" (+{others} more)" if others else "") + (f" · {until(first.deadline)}" if first.deadline else "")
+        )
+    if waits := (*status.deferred, *status.timers):
+        more = f" (+{len(waits) - 1} more)" if len(waits) > 1 else ""
+        what = "" if waits[0].kind == "sleep" else f"{waits_for(waits[0])} "
+        return one_line(f"{what}{until(waits[0].deadline)}{more}", 200)
+    if status.scheduled:
+        return f"for a scheduled message, {until(status.scheduled[0].at)}"
     return one_line(status.error or status.result or "", 200)

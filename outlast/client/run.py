@@ -1,14 +1,17 @@
 """Handles to a run and to one of its turns."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
+from datetime import datetime
 from typing import Any, Literal
 
+from outlast.client import results
 from outlast.client.advice import typed
 from outlast.client.checkpoints import CheckpointMethods
 from outlast.client.commands import deliver, deliver_answer, find_earlier_send, first_answer, make_command, who_answered
+from outlast.client.edits import check_edit
 from outlast.client.follow import Until, follow
-from outlast.client.messages import send_message
+from outlast.client.messages import Duration, send_message, timed
 from outlast.client.status import Status, stored_status
 from outlast.client.tree_status import LiveStatuses
 from outlast.client.unserved import finish_cancelling, is_served
@@ -25,9 +28,10 @@ from outlast.core.commands import (
     Resolve,
     Resume,
     Send,
+    Withdraw,
 )
 from outlast.core.content import File, Image
-from outlast.core.events import Event, messages_in
+from outlast.core.events import Event, messages_in, timestamp
 from outlast.core.lifecycle import answered_by
 from outlast.errors import ConflictError, TurnError, UsageError
 from outlast.names import WAKE_SIGNAL
@@ -72,7 +76,10 @@ class Run(CheckpointMethods):
                 yield event
 
     async def wait(self, until: Literal["blocked", "ended"] = "blocked") -> Status:
-        """Wait until the run needs a person or has ended; or with `until="ended"`, only until it has ended."""
+        """Wait until the run needs a person or a result, or its turn has ended. It waits through a sleep.
+
+        With `until="ended"`, wait until the run has ended and has no scheduled message left.
+        """
         if until not in ("blocked", "ended"):
             raise UsageError('`until` must be "blocked" or "ended".')
         stored = await self._stored()
@@ -89,9 +96,17 @@ class Run(CheckpointMethods):
         why: str = "",
         by: str | None = None,
         command_id: str | None = None,
+        at: datetime | str | None = None,
+        delay: Duration | None = None,
+        withdraw_calls: bool = False,
     ) -> "Turn":
-        """Send a message to this run, which must exist."""
-        command = make_command(Send, command_id, by, text=message, attachments=tuple(attachments), why=why)
+        """Send a message to this run, which must exist.
+
+        With `at` or `delay` it is scheduled, and the turn's `command_id` is its id. With `withdraw_calls`, the calls
+        that wait for an approval or an answer are not run, so that the model reads the message first.
+        """
+        fields = {"text": message, "attachments": tuple(attachments), "why": why, "withdraw_calls": withdraw_calls}
+        command = timed(self._backend, make_command(Send, command_id, by, **fields), at, delay)
         stored = await self._stored()
         await self._backend.connection()  # If Temporal cannot be reached, the command's id stays unused.
         after_version = await send_message(self._backend, stored, command, may_be_repeat=command_id is not None)
@@ -116,14 +131,48 @@ class Run(CheckpointMethods):
         """Unpause the run. This also starts its workflow again if Temporal has none open for it."""
         await self._command(Resume, command_id, by, why=why)
 
-    async def approve(
-        self, call: str, *, always: bool = False, why: str = "", by: str | None = None, command_id: str | None = None
+    async def withdraw(
+        self, message: str, *, why: str = "", by: str | None = None, command_id: str | None = None
     ) -> None:
-        """Let a call run or a reviewed stage go on. `always` covers the tool's later calls in this run too."""
-        await self._command(Approve, command_id, by, call=call, always=always, why=why)
+        """Take back a scheduled message, by its `id` in `status.scheduled`."""
+        await self._command(Withdraw, command_id, by, message=str(message).strip(), why=why)
+
+    async def approve(
+        self,
+        call: str,
+        *,
+        arguments: Mapping[str, Any] | None = None,
+        always: bool = False,
+        why: str = "",
+        by: str | None = None,
+        command_id: str | None = None,
+    ) -> None:
+        """Let a call run or a reviewed stage go on. `always` covers the tool's later calls in this run too.
+
+        `arguments` replace all of the model's, and it is told. If the worker then finds that the tool or the agent's
+        rules refuse them, nothing runs and the call is asked about again.
+        """
+        await self._command(Approve, command_id, by, call=call, arguments=arguments, always=always, why=why)
+
+    async def complete(
+        self,
+        call: str,
+        result: Any = None,
+        *,
+        failed: bool = False,
+        why: str = "",
+        by: str | None = None,
+        command_id: str | None = None,
+    ) -> None:
+        """Give a deferred call its result, which may be anything that a tool can return. A second is refused.
+
+        After the call has been given up, the result is a late outcome.
+        """
+        stored, fields = await self._stored(), {"failed": failed, "why": why}
+        await results.complete(self._backend, stored, _call_id(call), result, command_id, by, **fields)
 
     async def deny(self, call: str, *, why: str = "", by: str | None = None, command_id: str | None = None) -> None:
-        """Refuse a call. The model is told `why`."""
+        """Refuse a call, or decline to answer a question. The model is told `why`."""
         await self._command(Deny, command_id, by, call=call, why=why)
 
     async def answer(
@@ -195,7 +244,11 @@ class Run(CheckpointMethods):
             await deliver(self._backend, stored, command, is_durable=True)
             return
         request = None if problem else answered_by(command, seen.summary.pending)
-        if request and isinstance(command, Answer):
+        if request and request.deadline and request.deadline <= timestamp(self._backend.now_ms()):
+            problem = f"the time for an answer ran out at {request.deadline}"
+        elif request and isinstance(command, Answer):
+            if isinstance(command, Approve) and command.arguments is not None:
+                await off_loop(check_edit, stored, request, command.arguments)
             await self._backend.connection()  # If the server cannot be reached, the request stays open.
             command = command.model_copy(update={"call": request.id or request.call})
             first = await off_loop(first_answer, stored, request, command)

@@ -1,5 +1,6 @@
 """A run's status: the past from the store, the present from Temporal's Describe. No worker is asked."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import Field
@@ -12,14 +13,17 @@ from outlast.client.operations import Pollers, operations_of, why_not_started
 from outlast.client.queues import is_local
 from outlast.core.base import Value
 from outlast.core.content import Usage
-from outlast.core.events import Pending, timestamp
+from outlast.core.events import LoggedMessage, Pending, ScheduledMessage, Waiting, timestamp
 from outlast.core.lifecycle import ACTIVE, TERMINAL, RunState, moves_by_itself
 from outlast.core.progress import Cause, Snapshot
 from outlast.core.record import RunRecord
 from outlast.core.settings import Taint
 from outlast.names import MEMO, UID_MEMO, WORKFLOW_TYPE
 from outlast.store.index import place_of
+from outlast.store.journal import now_ms
 from outlast.store.stored_status import StoredStatus
+
+_LATE_MS = 2000
 
 
 class Status(Value):
@@ -34,6 +38,13 @@ class Status(Value):
     parent: str | None = None
     operations: tuple[Snapshot, ...] = ()
     pending: tuple[Pending, ...] = ()
+    deferred: tuple[Waiting, ...] = ()
+    """The calls that wait for `complete`, those of sub-agents too."""
+    timers: tuple[Waiting, ...] = ()
+    """Its sleeps and its backoff, and those of sub-agents."""
+    scheduled: tuple[ScheduledMessage, ...] = ()
+    wake_at: str | None = None
+    """The earliest deadline of anything that it waits for."""
     result: str | None = None
     error: str | None = None
     unapplied_commands: int = 0
@@ -62,8 +73,8 @@ class Status(Value):
 
     @property
     def moves_by_itself(self) -> bool:
-        """Whether the run can go on without a person."""
-        return moves_by_itself(self.state, self.pending)
+        """Whether the run can go on with no answer or result from outside."""
+        return moves_by_itself(self.state, self.pending, (*self.deferred, *self.timers))
 
     @property
     def is_local(self) -> bool:
@@ -82,11 +93,18 @@ class Status(Value):
 
 
 def stored_status(record: RunRecord, seen: StoredStatus) -> Status:
-    shared = ("state", "stage", "iteration", "turn", "usage", "taint", "pending", "result", "error")
+    shared = ("state", "stage", "iteration", "turn", "usage", "taint", "scheduled", "result", "error")
+    summary = seen.summary
+    deadlines = [each.deadline for each in summary.pending] + [each.deadline for each in summary.waiting]
+    deadlines += [each.at for each in summary.scheduled]
     return Status(
         run=record.run,
         agent=record.agent,
         **{name: getattr(seen.summary, name) for name in shared},
+        pending=with_messages(summary.pending, summary.unread),
+        deferred=tuple(each for each in summary.waiting if each.kind == "result"),
+        timers=tuple(each for each in summary.waiting if each.kind != "result"),
+        wake_at=min(filter(None, deadlines), default=None),
         operations=(seen.last_step,) if seen.last_step else (),
         unapplied_commands=seen.unapplied,
         parent=record.parent.run if record.parent else None,
@@ -96,6 +114,16 @@ def stored_status(record: RunRecord, seen: StoredStatus) -> Status:
         updated_at=timestamp(seen.updated_ms),
         place=place_of(record.run, seen.summary.state, seen.updated_ms),
         last_seq=seen.summary.events,
+    )
+
+
+def with_messages(pending: Sequence[Pending], unread: Sequence[LoggedMessage]) -> tuple[Pending, ...]:
+    """Show with each approval the messages that the model would read only after the call has run."""
+    return tuple(
+        each.model_copy(update={"messages": (*(each.messages or ()), *unread)})
+        if unread and each.kind == "approval"
+        else each
+        for each in pending
     )
 
 
@@ -111,12 +139,14 @@ async def with_live_progress(
     description = await backend.describe(status.run)
     if problem := await parked_because(description, record):
         return status.model_copy(update={"state": "error", "error": problem})
-    has_work = status.is_active or status.unapplied_commands
+    # A child's deadline is the child's to keep. A moment's delay at one's own is only Temporal's timer firing.
+    is_overdue = status.state != "waiting_children" and "" < (status.wake_at or "") < timestamp(now_ms() - _LATE_MS)
+    has_work = status.is_active or status.unapplied_commands or is_overdue
     is_empty = status.state == "starting" and not (status.turn or status.unapplied_commands)
     if is_empty and not (record.parent or record.origin) and (description is None or is_at_rest(description)):
         operations = [why_not_started(Cause.NO_MESSAGE, run=status.run)]
     elif description is None or not is_open(description):
-        if not (has_work or status.state == "waiting_children"):
+        if not (has_work or status.wake_at or status.state == "waiting_children"):
             return status
         operations = [why_not_started(Cause.NO_WORKFLOW, run=status.run)]
     elif not is_at_rest(description) and (has_work or is_handing_over):

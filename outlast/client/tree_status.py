@@ -1,19 +1,22 @@
 """The status of a run together with its open children: what they have used, and the worst of what is wrong."""
 
 import asyncio
+from contextlib import suppress
 
 from outlast.client.backend import Backend
 from outlast.client.health import health_of, under_way
 from outlast.client.operations import Pollers, why_not_started
-from outlast.client.status import Status, stored_status, with_live_progress
+from outlast.client.status import Status, stored_status, with_live_progress, with_messages
 from outlast.core.assignment import Use
 from outlast.core.content import Usage
+from outlast.core.events import Pending
 from outlast.core.progress import Cause, Snapshot
 from outlast.core.record import RunRecord
 from outlast.core.turn import Child
 from outlast.errors import DamagedError
 from outlast.store import index
 from outlast.store.base import off_loop
+from outlast.store.children import ancestors_of
 from outlast.store.journal import now_ms
 from outlast.store.runs import StoredRun
 from outlast.store.stored_status import read_status
@@ -47,6 +50,8 @@ class LiveStatuses:
             status = await with_live_progress(
                 self._backend, record, stored, self._pollers, is_handing_over=is_handing_over
             )
+        if (record.parent or children) and any(each.kind == "approval" for each in status.pending):
+            status = status.model_copy(update={"pending": await off_loop(self._with_others_messages, record, status)})
         if not children:
             return status
         found = await asyncio.gather(*(self._look_at_child(status, child) for child in children))
@@ -54,6 +59,17 @@ class LiveStatuses:
         usage = sum((uncounted for uncounted, _ in found), status.usage)
         operations = (*under_way(status), *problems[:_MAX_SHOWN_OPERATIONS]) if problems else status.operations
         return status.model_copy(update={"usage": usage, "operations": operations})
+
+    def _with_others_messages(self, record: RunRecord, status: Status) -> tuple[Pending, ...]:
+        """Add to each approval the unread messages of the runs above this one, and of the sub-agent that asks."""
+        store, pending = self._backend.store, status.pending
+        with suppress(DamagedError):
+            for above in ancestors_of(StoredRun(store, record)):
+                pending = with_messages(pending, read_status(above).summary.unread)
+            askers = [StoredRun.find(store, each.child) if each.child else None for each in pending]
+            unread = [read_status(asker).summary.unread if asker else () for asker in askers]
+            return tuple(with_messages([each], its)[0] for each, its in zip(pending, unread, strict=True))
+        return pending
 
     def _open_children(self, record: RunRecord, stored: Status) -> list[Child]:
         store = self._backend.store

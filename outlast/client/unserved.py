@@ -11,7 +11,7 @@ from outlast.client.operations import Pollers
 from outlast.client.queues import is_local
 from outlast.core.change import Change
 from outlast.core.command_handlers import apply_command, apply_statuses_and_commands
-from outlast.core.commands import Cancel
+from outlast.core.commands import Cancel, Complete
 from outlast.core.content import Text, text_of
 from outlast.core.reasons import Reason
 from outlast.core.steps import Lost, end_lost_steps
@@ -53,6 +53,10 @@ async def finish_cancelling(backend: Backend, stored: StoredRun) -> bool:
         for each in claims
         if Incarnations(home()).fate(each.incarnation) == "dead"
     }
+
+    # Only a worker knows the secrets that a result must not keep.
+    if any(isinstance(each, Complete) for each in commands):
+        return False
 
     def rule(change: Change) -> None:
         end_lost_steps(change, lost)

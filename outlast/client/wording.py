@@ -1,8 +1,10 @@
 """The words for health, causes and reasons. The command line and the console both take them from here."""
 
+from datetime import UTC, datetime
 from enum import StrEnum
 
 from outlast.core.cursor import call_label as call_label
+from outlast.core.events import Waiting, WaitStarted
 from outlast.core.progress import Cause
 from outlast.core.progress import duration as duration
 from outlast.core.reasons import Reason
@@ -28,6 +30,8 @@ class Health(StrEnum):
     NEEDS_APPROVAL = "needs approval"
     UNCERTAIN = "uncertain"
     SUB_AGENTS = "sub-agents"
+    NEEDS_RESULT = "needs result"
+    SLEEPING = "sleeping"
     PAUSED = "paused"
     COMPLETE = "complete"
     INTERRUPTED = "interrupted"
@@ -63,6 +67,8 @@ REASONS = {
     Reason.INTERRUPTED: "the turn was interrupted",
     Reason.CANCELLED: "the run was cancelled",
     Reason.RESTORED: "the run was restored",
+    Reason.WITHDRAWN: "a message withdrew it",
+    Reason.NEEDS_INPUT: "its server has a question",
     Reason.DAMAGED: "its record is damaged",
     Reason.RATE_LIMIT: "rate limited",
     Reason.OVERFLOW: "the input is too long",
@@ -90,6 +96,23 @@ LIMITS = {
 
 def reason_in_words(reason: Reason | None) -> str:
     return REASONS.get(reason, reason) if reason else ""
+
+
+def waits_for(wait: Waiting | WaitStarted) -> str:
+    """Say what a wait for a time or a result is for, such as `for the result of pay`."""
+    if wait.kind == "result":
+        return f"for the result of {wait.tool} ({wait.call})"
+    return f"for {wait.detail}" if wait.kind == "backoff" else "in `sleep`"
+
+
+def until(deadline: str | None) -> str:
+    """Say when a wait ends, to the second and in this machine's time zone."""
+    if not deadline:
+        return "with no deadline"
+    at = datetime.fromisoformat(deadline)
+    left_s = round((at - datetime.now(UTC)).total_seconds())
+    relative = f"in {duration(left_s * 1000)}" if left_s > 0 else f"{duration(-left_s * 1000)} ago"
+    return f"until {at.astimezone():%Y-%m-%d %H:%M:%S %Z} ({relative})"
 
 
 def explain(cause: Cause, **facts: str) -> str:

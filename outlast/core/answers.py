@@ -1,26 +1,34 @@
-"""How each kind of wait ends: by a person's answer, or by being withdrawn because its turn ends."""
+"""How a wait for a person ends: by an answer, or by being withdrawn because of a message or the end of its turn."""
 
+import json
 from typing import assert_never
 
-from outlast.core import approvals, budgets, subagents
+from outlast.core import approvals, budgets, elicitation, subagents, timers
 from outlast.core.change import Change
-from outlast.core.commands import Answer, Approve, Extend, Resolve, Send
-from outlast.core.content import Message, Text
-from outlast.core.events import Decision, InputResolved, LoggedMessage, Pending
-from outlast.core.lifecycle import (
+from outlast.core.commands import Answer, Approve, Deny, Extend, Resolve, Send
+from outlast.core.content import Text
+from outlast.core.events import Decision, InputResolved, LoggedMessage, Pending, shown_arguments
+from outlast.core.lifecycle import is_withdrawn_by
+from outlast.core.messages import queue_message
+from outlast.core.reasons import Reason
+from outlast.core.spec import CONVERSATION
+from outlast.core.text import clip
+from outlast.core.tool_calls import Outcome, close_undispatched, settle
+from outlast.core.waits import (
     ApprovalWait,
+    BackoffWait,
     ChildWait,
     LimitWait,
     PauseWait,
     QuestionWait,
+    ResultWait,
     ReviewWait,
+    ScheduleWait,
+    SleepWait,
     UncertainWait,
     Wait,
+    waits_of,
 )
-from outlast.core.reasons import Reason
-from outlast.core.spec import CONVERSATION
-from outlast.core.state import Entry, Queued
-from outlast.core.tool_calls import Outcome, close_undispatched, settle
 
 _DECISIONS: dict[str, Decision] = {"approve": "approved", "deny": "denied", "extend": "extended", "send": "answered"}
 
@@ -35,16 +43,14 @@ def take_answer(change: Change, wait: Wait, request: Pending, command: Answer) -
     match wait:
         case ApprovalWait() if isinstance(command, Approve):
             _log_answer(change, request, command)
-            approvals.approve(change, wait.call, always=command.always)
+            approvals.approve(change, wait.call, command)
         case ApprovalWait():
             _log_answer(change, request, command)
             text = f"A person denied this call. {command.why}".strip()
             close_undispatched(change, wait.call, "denied", Reason.DENIED, text, command.by)
         case QuestionWait():
-            assert isinstance(command, Send)
             _log_answer(change, request, command, with_message=True)
-            change.raise_taint(CONVERSATION, change.spec.region(CONVERSATION).taint)
-            close_undispatched(change, wait.call, "completed", None, command.text, command.by, command.attachments)
+            _take_reply(change, wait.call, command)
         case UncertainWait():
             assert isinstance(command, Resolve)
             outcome = _outcome_of(command)
@@ -59,18 +65,35 @@ def take_answer(change: Change, wait: Wait, request: Pending, command: Answer) -
         case ChildWait():
             _log_answer(change, request, command, with_message=True)
             subagents.forward(change, wait.child, request, command)
-        case PauseWait():
-            raise AssertionError("a pause makes no request")
+        case PauseWait() | ScheduleWait() | SleepWait() | ResultWait() | BackoffWait():
+            raise AssertionError("this wait makes no request")
         case _:
             assert_never(wait)
+
+
+def _take_reply(change: Change, call_id: str, command: Answer) -> None:
+    is_for_server = change.turn.calls[call_id].elicitation is not None
+    if isinstance(command, Send):
+        change.raise_taint(CONVERSATION, change.spec.region(CONVERSATION).taint)
+        if is_for_server:
+            elicitation.answer(change, call_id, command.text)
+        else:
+            close_undispatched(change, call_id, "completed", None, command.text, command.by, command.attachments)
+    elif is_for_server:
+        elicitation.refuse(change, call_id, "decline")
+    else:
+        text = f"A person declined to answer. {command.why}".strip()
+        close_undispatched(change, call_id, "denied", Reason.DENIED, text, command.by)
 
 
 def _log_answer(change: Change, request: Pending, command: Answer, *, with_message: bool = False) -> None:
     messages = None
     if with_message and isinstance(command, Send):
         messages = (LoggedMessage(command=command.id, text=command.text, by=command.by),)
+    edited = command.arguments if isinstance(command, Approve) else None
     change.emit(
         InputResolved(
+            arguments=None if edited is None else shown_arguments(json.dumps(edited)),
             kind=request.kind,
             call=request.call,
             tool=request.tool,
@@ -92,7 +115,7 @@ def withdraw(change: Change, wait: Wait, by: str) -> None:
         case ReviewWait():
             change.emit(InputResolved(kind="review", call=wait.call, decision="withdrawn", by=by))
         case PauseWait():
-            if not change.head.queue:  # With a message queued, the pause holds the next turn back.
+            if not (change.head.queue or change.head.scheduled):  # Else the pause holds the next turn back.
                 change.head.paused = False
                 change.emit(InputResolved(kind="pause", decision="withdrawn", by=by))
         case ApprovalWait() | QuestionWait():
@@ -102,19 +125,31 @@ def withdraw(change: Change, wait: Wait, by: str) -> None:
             )
         case UncertainWait():
             pass  # It cannot be withdrawn. `close_call` settles it as unknown, and tells the model.
-        case ChildWait():
-            raise AssertionError("children end before their turn")
+        case BackoffWait():
+            timers.end(change, "backoff", wait.call, "stopped", by)
+        case ChildWait() | SleepWait() | ResultWait() | ScheduleWait():
+            raise AssertionError("children and steps end before their turn")
         case _:
             assert_never(wait)
 
 
-def queue_message(change: Change, command: Send) -> None:
-    if change.current:  # With no worker the message is about to be cancelled, and its history with it.
-        for message in command.history:
-            change.add(Entry(message=message), taint=change.spec.region(CONVERSATION).taint)
-    parts = ((Text(text=command.text),) if command.text.strip() else ()) + command.attachments
-    entry = Entry(message=Message(role="user", parts=parts), role="request")
-    change.head.queue[command.id] = Queued(entry=entry, by=command.by, why=command.why, traceparent=command.traceparent)
+def withdraw_calls(change: Change, command: Send) -> None:
+    """Close the calls that wait to be dispatched, so that the model reads a message first. Deny those of children."""
+    turn = change.turn
+    running = {step.call for step in turn.steps.values() if step.claim}
+    for wait in waits_of(change.state):
+        if isinstance(wait, ApprovalWait | QuestionWait) and wait.call not in running:
+            withdraw(change, wait, command.by)
+        elif isinstance(wait, ChildWait):
+            requests = [each for each in wait.requests(change.state, True) if is_withdrawn_by(command, each)]
+            for request in requests:
+                why = f"They withdrew it with this message: {clip(command.text, 4000)}"
+                denial = Deny(id=f"withdrawn-{change.head.events}", call=request.call, by=command.by, why=why)
+                take_answer(change, wait, request, denial)
+    for call_id, call in list(turn.calls.items()):
+        if call.state in ("asking", "question", "ready") and call_id not in running:
+            text = "Not run: a message has withdrawn this call. Read the message first."
+            close_undispatched(change, call_id, "denied", Reason.WITHDRAWN, text, command.by)
 
 
 def _take_review(change: Change, command: Answer) -> None:

@@ -1,16 +1,18 @@
 """Whether a tool call may run: ruled on when the model makes it, and reviewed just before it is dispatched."""
 
 import hashlib
+import json
 from dataclasses import dataclass
 from typing import Literal
 
 from outlast.core.change import Change
-from outlast.core.events import InputRequested, InputResolved
+from outlast.core.commands import Approve
+from outlast.core.events import CommandFailed, InputRequested, InputResolved
 from outlast.core.reasons import Reason
 from outlast.core.settings import Taint, highest
 from outlast.core.spec import ToolSpec
 from outlast.core.tool_calls import apply_uncertain_policy, close_undispatched, describe
-from outlast.core.turn import Call
+from outlast.core.turn import Call, Edit
 
 Waiver = Literal["--yes", "always"]
 """An approval given in advance: for the whole run, or for one tool."""
@@ -20,6 +22,7 @@ _FILE_CHANGED = "The file has changed since this call was approved. This is what
 _HOW_TO_GO_ON = (
     "Deploy one that has it, or that names it in `formerly`, and approve again. If you deny it, the model goes on."
 )
+_HOOK_CHANGED = "The agent's `before_tool` hook has changed the edited arguments. This is what would run."
 _IMPORTED = "This run is an imported copy, and the original may have made this call already."
 
 
@@ -65,6 +68,8 @@ def review(change: Change, call_id: str, verdict: Verdict) -> bool:
     """
     call = change.turn.calls[call_id]
     verdict = _under_taint(verdict, verdict.tool, change.head.position.taint)
+    if call.edit and verdict.ruling != "missing" and not _check_edit(change, call_id, verdict):
+        return False
     if verdict.ruling == "missing" and call.is_approved:
         _ask_again(change, call_id, f"{verdict.text} {_HOW_TO_GO_ON}")
     elif verdict.ruling not in ("allow", "ask"):
@@ -83,6 +88,27 @@ def review(change: Change, call_id: str, verdict: Verdict) -> bool:
     return False
 
 
+def _check_edit(change: Change, call_id: str, verdict: Verdict) -> bool:
+    """Return whether a call may go on with the arguments that its approver gave. If not, it is asked about again."""
+    call = change.turn.calls[call_id]
+    assert call.edit is not None
+    if verdict.ruling not in ("allow", "ask"):
+        why = verdict.text.rstrip(".") or "The agent's policy does not allow them"
+        reason = f"the edited arguments were refused. {why}"
+        change.emit(CommandFailed(command=call.edit.command, command_type="approve", reason=reason))
+        asked = call.edit
+        call.arguments, call.edit = asked.before, None
+        detail = f"The edited arguments were refused, and these are the earlier ones. {why}."
+        _ask(change, call_id, Verdict("ask", asked.preview, why_asked=detail, waivers=(), file_state=asked.file_state))
+        return False
+    call.edit, call.is_edited = None, True
+    if verdict.arguments and json.loads(verdict.arguments) != json.loads(call.arguments):
+        call.arguments = verdict.arguments
+        _ask(change, call_id, Verdict("ask", why_asked=_HOOK_CHANGED, waivers=()))
+        return False
+    return True
+
+
 def ask_approval(change: Change, call_id: str, verdict: Verdict) -> None:
     call = change.turn.calls[call_id]
     if waiver := _waiver_for(change, call, verdict):
@@ -92,15 +118,20 @@ def ask_approval(change: Change, call_id: str, verdict: Verdict) -> None:
         _ask(change, call_id, verdict)
 
 
-def approve(change: Change, call_id: str, *, always: bool) -> None:
+def approve(change: Change, call_id: str, command: Approve) -> None:
     """Make an approved call ready.
 
     `always` covers later calls only. Those that wait now were made before it, and the person may not have seen them.
     """
     call, allowed = change.turn.calls[call_id], change.head.allowed_tools
-    if always and not call.is_once_only and call.tool not in allowed:
+    if command.always and not call.is_once_only and call.tool not in allowed:
         allowed.append(call.tool)
     call.approved_lines = _changed_lines(call.preview) or call.approved_lines
+    if command.arguments is not None:
+        call.edit = Edit(command=command.id, before=call.arguments, preview=call.preview, file_state=call.file_state)
+        call.arguments = json.dumps(command.arguments, ensure_ascii=False)
+        call.ruled_by = call.approved_lines = call.file_state = ""  # What was checked and shown was another call.
+        call.ruled_at = 0
     call.state = "ready"
     call.is_approved = True
     call.preview = call.why_asked = ""

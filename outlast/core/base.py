@@ -1,8 +1,9 @@
 """The base of every stored or transmitted value, and the limits on input."""
 
-from typing import Any, ClassVar, get_args
+import json
+from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
 MIB = 1024 * 1024
 MAX_AGENT_FILE_BYTES = MIB
@@ -34,6 +35,14 @@ class Value(BaseModel):
         """Return the fields as JSON values, which any Temporal data converter can carry."""
         return self.model_dump(mode="json", exclude_defaults=True)
 
+
+_V = TypeVar("_V", bound=Value)
+AsText = Annotated[
+    _V,
+    PlainSerializer(lambda value: value.dump().decode(), when_used="json"),
+    BeforeValidator(lambda stored: json.loads(stored) if isinstance(stored, str) else stored),
+]
+"""For a value in the head that holds a model's JSON. A delta would take a null inside it for `deleted`."""
 
 TAG: Any = Field()
 """The default of a `Tagged` value's `type`: required by pydantic, which therefore stores it, and optional to mypy."""

@@ -6,13 +6,13 @@ from typing import Any
 
 from outlast.core import effects
 from outlast.core.content import Message, Text, attached_to
-from outlast.core.events import Event
+from outlast.core.events import Event, InputRequested, InputResolved
 from outlast.core.record import RunRecord
 from outlast.core.settings import Taint, highest
 from outlast.core.spec import CONVERSATION, AgentSpec, ModelSpec, StageSpec
 from outlast.core.state import Entry, Head, State
 from outlast.core.tokens import tokens_of
-from outlast.core.turn import Step, Turn, WorkKind
+from outlast.core.turn import Step, Timer, Turn, WorkKind
 
 
 @dataclass(frozen=True)
@@ -76,12 +76,26 @@ class Change:
     def emit(self, event: Event) -> None:
         self.head.events += 1
         if event.type == "input.requested" and event.call and not event.child:
-            self.turn.requests[event.call] = self.head.events
+            event = self._open_request(event.call, event)
         elif event.type == "input.resolved" and event.call and self.head.turn:
-            self.turn.requests.pop(event.call, None)
+            event = self._close_request(event.call, event)
         if self.record.parent:
             effects.note_event(self.state, event)
         self.events.append(event.model_copy(update={"turn": self.head.turns}))
+
+    def _open_request(self, call: str, event: InputRequested) -> InputRequested:
+        """Give a request its id, and start its timer if the agent has a deadline for its kind."""
+        self.turn.requests[call] = self.head.events
+        if (seconds := self.spec.deadlines.seconds_for(event.kind)) is None:
+            return event
+        timer = self.turn.timers[call] = Timer(since_ms=self.now_ms, until_ms=self.now_ms + round(seconds * 1000))
+        return event.model_copy(update={"deadline": timer.deadline})
+
+    def _close_request(self, call: str, event: InputResolved) -> InputResolved:
+        self.turn.requests.pop(call, None)
+        if (timer := self.turn.timers.pop(call, None)) is None:
+            return event
+        return event.model_copy(update={"deadline": timer.deadline, "duration_ms": timer.waited_ms(self.now_ms)})
 
     def add(self, entry: Entry, region: str = CONVERSATION, *, at: int | None = None, taint: Taint = "public") -> None:
         entries = self.state.regions.get(region, ())

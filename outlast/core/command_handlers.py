@@ -2,31 +2,37 @@
 
 from collections.abc import Iterable, Mapping
 
-from outlast.core import fan_out, subagents
-from outlast.core.answers import queue_message, take_answer, withdraw
+from outlast.core import deferred, fan_out, forms, messages, subagents
+from outlast.core.answers import take_answer, withdraw, withdraw_calls
 from outlast.core.assignment import Assignment
 from outlast.core.change import Change
 from outlast.core.commands import (
     Answer,
+    Approve,
     Cancel,
     Command,
+    Complete,
     Interrupt,
     Malformed,
     Pause,
     Resolve,
     Restore,
     Send,
+    Withdraw,
     WorkerRestarted,
 )
-from outlast.core.events import CommandFailed, InputRequested, InputResolved, TurnStatus
-from outlast.core.lifecycle import ANSWERED_BY, LimitWait, Phase, answered_by, phase_of, stop_turn, waits_of
+from outlast.core.events import CommandFailed, InputRequested, InputResolved, Pending, TurnStatus
+from outlast.core.lifecycle import ANSWERED_BY, Phase, answered_by, phase_of, stop_turn
 from outlast.core.loop import advance, drop_planned_steps
 from outlast.core.reasons import Reason
+from outlast.core.record import RunRecord
 from outlast.core.state import Ending, PendingRestore
 from outlast.core.subagents import ChildStatus
 from outlast.core.summary import Summary, summarise
+from outlast.core.times import MAX_WAIT_MS, TOO_FAR
 from outlast.core.tool_calls import set_result
 from outlast.core.turn import Stop
+from outlast.core.waits import LimitWait, waits_of
 
 
 def validate_command(command: Command, summary: Summary) -> str | None:
@@ -38,9 +44,16 @@ def validate_command(command: Command, summary: Summary) -> str | None:
         return f"the run has ended ({summary.state})"
     if isinstance(command, Send) and command.history and summary.turn:
         return "a history can only begin a run"
-    if not isinstance(command, Answer) or (isinstance(command, Send) and not command.call):
+    if isinstance(command, Send) and command.is_scheduled and len(summary.scheduled) >= messages.MAX_SCHEDULED:
+        return f"a run may have {messages.MAX_SCHEDULED} scheduled messages; withdraw one"
+    if isinstance(command, Withdraw) and all(each.id != command.message for each in summary.scheduled):
+        others = ", ".join(each.id for each in summary.scheduled[:10])
+        return f"no message {command.message} is scheduled" + (f" (scheduled: {others})" if others else "")
+    if not isinstance(command, Answer):
         return None
     if (meant := answered_by(command, summary.pending)) is None:
+        if isinstance(command, Send) and not command.call:
+            return None
         if command.type == "extend":
             limit = f"the limit {command.call}" if command.call else "a limit"
             return f"the run is not at {limit}"
@@ -49,7 +62,36 @@ def validate_command(command: Command, summary: Summary) -> str | None:
         return f"no call {command.call} {waits}" + (f" (open: {others})" if others else "")
     if isinstance(command, Resolve) and command.step and command.step != meant.step:
         return f"{command.call} was dispatched again since {command.step}"
+    return _why_unfit(command, meant)
+
+
+def _why_unfit(command: Answer, request: Pending) -> str | None:
+    if isinstance(command, Approve) and command.arguments is not None:
+        if request.kind == "review":
+            return "a review has no arguments to change"
+        if request.cannot_edit:
+            return "its arguments cannot change, since a harness runs it or it has been tried before; deny it instead"
+    if isinstance(command, Send) and request.form:
+        if command.attachments:
+            return "an MCP server's question takes no attachments"
+        try:
+            forms.read_answer(request.form, command.text)
+        except ValueError as error:
+            return str(error)
     return None
+
+
+def why_not_scheduled(command: Send, record: RunRecord, now_ms: int) -> str | None:
+    if command.is_scheduled and record.parent:
+        return f"a sub-agent takes no message for later; send it to {record.parent.run}"
+    return TOO_FAR if command.due_ms(now_ms) - now_ms > MAX_WAIT_MS else None
+
+
+def _problem_with(change: Change, command: Command) -> str | None:
+    if isinstance(command, Complete):
+        return deferred.why_not_completed(change.state, command.call)
+    problem = why_not_scheduled(command, change.record, change.now_ms) if isinstance(command, Send) else None
+    return problem or validate_command(command, summarise(change.state))
 
 
 def apply_statuses_and_commands(
@@ -90,7 +132,7 @@ def apply_command(change: Change, command: Command | Malformed) -> None:
     change.state.applied += (command.id,)
     if isinstance(command, Malformed):
         _fail(change, command.id, command.type, command.problem)
-    elif problem := validate_command(command, summarise(change.state)):
+    elif problem := _problem_with(change, command):
         _fail(change, command.id, command.type, problem)
     else:
         if not (isinstance(command, Answer) and _answer(change, command)):
@@ -113,9 +155,17 @@ def _fail(change: Change, command_id: str, command_type: str, reason: str) -> No
 
 def _apply_control_command(change: Change, command: Command) -> None:
     match command.type:
+        case "send" if command.is_scheduled:
+            messages.schedule(change, command)
+        case "withdraw":
+            messages.withdraw_scheduled(change, command)
+        case "complete":
+            deferred.complete(change, command)
         case "send":
             _note_sender(change, command)
-            queue_message(change, command)
+            messages.queue_message(change, command)
+            if command.withdraw_calls and change.head.turn:
+                withdraw_calls(change, command)
             for wait in waits_of(change.state):
                 if isinstance(wait, LimitWait) and wait.limit.reason == Reason.MAX_REPEATS:
                     withdraw(change, wait, command.by)  # The message may be what gets the model out of its circle.
@@ -147,19 +197,13 @@ def _begin_restore(change: Change, command: Restore) -> None:
     if head.restoring:
         _fail(change, command.id, command.type, "another restore is under way")
         return
-    fail_queued(change, "restored")
+    messages.fail_queued(change, "restored")
     head.restoring = PendingRestore(command=command, began_ms=change.now_ms)
     if head.turn:
         stop_turn(
             head.turn,
             Stop(status="interrupted", reason=Reason.RESTORED, detail=command.why, by=command.by, at_once=True),
         )
-
-
-def fail_queued(change: Change, how: str) -> None:
-    for message_id in change.head.queue:
-        _fail(change, message_id, "send", f"the run was {how} before the model saw the message")
-    change.head.queue = {}
 
 
 def _pause(change: Change, command: Pause) -> None:
@@ -184,14 +228,15 @@ def _unpause(change: Change, command: Command) -> None:
 def _stop(change: Change, command: Interrupt | Cancel) -> None:
     head = change.head
     is_final = isinstance(command, Cancel) or command.is_final
-    has_ended = head.ending and not (head.queue or head.is_restored or head.restoring)
+    has_ended = head.ending and not (head.queue or head.scheduled or head.is_restored or head.restoring)
     if head.turn is None and (has_ended or not is_final):
         _fail(change, command.id, command.type, "no turn is open")
         return
     _unpause(change, command)
     status: TurnStatus = "cancelled" if command.type == "cancel" else "interrupted"
     if is_final:
-        fail_queued(change, status)
+        messages.fail_queued(change, status)
+        messages.fail_scheduled(change, status)
         if head.restoring:
             head.restoring.stopped_as = status
     if head.turn is None:

@@ -1,15 +1,17 @@
 """What a client may ask of a run. Each command is a Temporal signal named after its type."""
 
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from outlast.core.assignment import Amounts
 from outlast.core.base import ID_PATTERN, TAG, Tagged, Value, stored_as
 from outlast.core.content import CleanStr, Content, Message
 from outlast.core.settings import Seconds
-from outlast.core.text import clip
+from outlast.core.text import clean_json, clip
+from outlast.core.times import Delay, EpochMs
 
 WhichFiles = bool | Literal["all"]
 """What a restore does to the workspace: nothing, undo the run's own changes, or undo everyone's."""
@@ -43,12 +45,53 @@ class Send(_Command):
     """The conversation so far. Only a run's first message may have one."""
     ceiling: Amounts = {}
     """From a parent: how much of its budgets the child may use for this task."""
+    at: EpochMs | None = None
+    delay: Delay | None = None
+    """Outlast's clients turn this into `at` too. From another sender, it counts from when a worker applies it."""
+    withdraw_calls: bool = False
+    """The calls that have not been dispatched are not run, so that the model reads this message first."""
 
     @model_validator(mode="after")
-    def _is_not_empty(self) -> Self:
+    def _makes_sense(self) -> Self:
         if not (self.text.strip() or self.attachments):
             raise ValueError("the message is empty")
+        if self.is_scheduled and (self.call or self.withdraw_calls):
+            raise ValueError("a message for later can neither answer a request nor withdraw calls")
+        if self.call and self.withdraw_calls:
+            raise ValueError("an answer cannot withdraw calls")
         return self
+
+    @property
+    def is_scheduled(self) -> bool:
+        return bool(self.at or self.delay)
+
+    def due_ms(self, now_ms: int) -> int:
+        return self.at or now_ms + round((self.delay or 0) * 1000)
+
+
+class Withdraw(_Command):
+    """Takes back a scheduled message."""
+
+    type: Literal["withdraw"] = TAG
+    message: _Needed
+
+
+class Complete(_Command):
+    """The result of a deferred call."""
+
+    type: Literal["complete"] = TAG
+    call: _Needed
+    result: Annotated[CleanStr, BeforeValidator(lambda value: value if isinstance(value, str) else _as_json(value))] = (
+        ""
+    )
+    attachments: tuple[Content, ...] = ()
+    failed: bool = False
+    is_cut: bool = False
+    """Set by the worker, which has put the whole result into a blob."""
+
+
+def _as_json(value: Any) -> str:
+    return "" if value is None else json.dumps(clean_json(value), allow_nan=False, ensure_ascii=False)
 
 
 class Interrupt(_Command):
@@ -80,6 +123,10 @@ class Approve(_Command):
     call: _Needed
     always: bool = False
     """Whether it also approves every later call of the tool in this run."""
+    arguments: Annotated[dict[str, Any] | None, AfterValidator(lambda given: given and json.loads(_as_json(given)))] = (
+        None
+    )
+    """The arguments to run the call with, in place of all of the model's."""
 
 
 class Deny(_Command):
@@ -132,11 +179,27 @@ class WorkerRestarted(_Command):
 
 Answer = Send | Approve | Deny | Resolve | Extend
 """The commands that can answer a request."""
-Command = Send | Interrupt | Pause | Resume | Cancel | Approve | Deny | Resolve | Extend | Restore | WorkerRestarted
+Command = (
+    Send
+    | Interrupt
+    | Pause
+    | Resume
+    | Cancel
+    | Approve
+    | Deny
+    | Resolve
+    | Extend
+    | Complete
+    | Withdraw
+    | Restore
+    | WorkerRestarted
+)
 StoredCommand = Annotated[Command, Field(discriminator="type")]
 COMMAND_JSON: TypeAdapter[Command] = TypeAdapter(StoredCommand, config=ConfigDict(defer_build=True))
 COMMAND_TYPES: Mapping[str, type[Command]] = {each.tag: each for each in get_args(Command)}
-_BARE_INPUT = {"send": "text", "restore": "to", "approve": "call", "deny": "call", "resolve": "call", "extend": "call"}
+_BARE_INPUT = {"send": "text", "restore": "to", "withdraw": "message"} | dict.fromkeys(
+    ("approve", "deny", "resolve", "extend", "complete"), "call"
+)
 """The field that a signal's input fills if it is no object. For the other commands that is `why`."""
 
 
@@ -173,6 +236,8 @@ def parse_signal(command_id: str, name: str, body: Any) -> Command | Malformed:
         return Malformed(id=command_id, type=name, problem="attachments and history need an Outlast client")
     if body and (own := sorted(body.keys() & {"ceiling", "is_final"})):
         return Malformed(id=command_id, type=name, problem=f"only a run's parent may give `{own[0]}`")
+    if body and "at" in body and (not isinstance(body["at"], str) or "delay" in body):
+        return Malformed(id=command_id, type=name, problem="give either `at`, as a time in ISO 8601, or `delay`")
     try:
         fields = {"by": "a Temporal signal", **(body or {}), "id": command_id, "type": name}
         return COMMAND_TYPES[name].model_validate(fields)

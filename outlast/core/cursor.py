@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from outlast.core.base import Value
-from outlast.core.events import shown_arguments
+from outlast.core.events import Pending, Waiting, shown_arguments
 from outlast.core.lifecycle import RunState
 from outlast.core.spec import HEARTBEAT_TIMEOUT_S
 from outlast.core.state import State
@@ -80,6 +80,8 @@ class Cursor(Value):
     """Set by a commit: the workflow to wake whenever this run comes to rest."""
     agent: str = ""
     """Set by a commit if the namespace has Outlast's search attributes."""
+    wake_at_ms: int = 0
+    """When the run's next deadline comes, by Temporal's clock, or 0 if it has none."""
 
 
 def cursor_of(state: State, *, after_ticket: int | None, private: bool, redact: Callable[[str], str]) -> Cursor:
@@ -88,7 +90,8 @@ def cursor_of(state: State, *, after_ticket: int | None, private: bool, redact: 
     With `after_ticket` it lists only newer steps, so that N parallel calls do not put N lists of N into the history.
     """
     turn, summary = state.head.turn, summarise(state)
-    waits = [f"{each.kind} {each.tool or ''} ({each.call})".replace("  ", " ") for each in summary.pending]
+    waits = [*map(_wait_label, summary.pending), *map(_wait_label, summary.waiting)]
+    waits += [f"message at {each.at}" for each in summary.scheduled[:1]]
     has_work_for_children = any(child.needs_handing_over for child in state.children.values())
     return Cursor(
         version=state.version,
@@ -104,7 +107,14 @@ def cursor_of(state: State, *, after_ticket: int | None, private: bool, redact: 
         needs_commit=has_work_for_children or bool(state.head.restoring and not turn),
         stop=bool(turn and turn.stop and turn.stop.at_once),
         heartbeat_timeout_s=turn.recovery.heartbeat_timeout if turn else HEARTBEAT_TIMEOUT_S,
+        wake_at_ms=summary.wake_at_ms,
     )
+
+
+def _wait_label(wait: Pending | Waiting) -> str:
+    tool = "" if wait.tool in (None, wait.kind) else f" {wait.tool}"
+    call = "" if wait.call == wait.kind else f" ({wait.call})"
+    return f"{wait.kind}{tool}{call}" + (f" until {wait.deadline}" if wait.deadline else "")
 
 
 def _label(state: State, step: Step, redact: Callable[[str], str], *, private: bool) -> str:

@@ -19,6 +19,9 @@ RequestKind = Literal["approval", "uncertain", "question", "review", "limit"]
 StepKind = Literal["model_call", "compaction", "tool_call", "harness_turn"]
 StepStatus = Literal["completed", "failed", "interrupted", "uncertain", "denied"]
 TurnStatus = Literal["completed", "failed", "interrupted", "cancelled"]
+WaitKind = Literal["sleep", "backoff", "result"]
+WaitEnd = Literal["due", "completed", "woken", "stopped"]
+"""Its deadline came, its result did, a message did, or its turn was stopped."""
 Decision = Literal[
     "approved", "denied", "answered", "extended", "resumed", "withdrawn", "done", "failed", "retry", "unknown"
 ]
@@ -66,6 +69,13 @@ class Pending(Value):
     detail: str | None = None
     once_only: bool | None = None
     """For an approval: `always` covers no later call, since its arguments or its context make this one ask."""
+    cannot_edit: bool | None = None
+    """For an approval: its arguments cannot be changed, since a harness runs it or it has been dispatched before."""
+    messages: tuple[LoggedMessage, ...] | None = None
+    """For an approval: the newest messages that the model has not seen. They may take back what it was asked."""
+    form: str | None = None
+    """For an MCP server's question: the JSON Schema of the answer, as JSON."""
+    deadline: str | None = None
     share: bool | None = None
     """For a limit: a sub-agent has used its share of its parent's budget. Its parent answers this."""
     step: str | None = None
@@ -74,6 +84,29 @@ class Pending(Value):
     worker: str | None = None
     progress: str | None = None
     output: str | None = None
+
+
+class Waiting(Value):
+    """A time or a result that a run waits for."""
+
+    kind: WaitKind
+    call: str
+    child: str | None = None
+    """The run of the sub-agent that waits, if it is not this run."""
+    tool: str | None = None
+    arguments: Arguments | None = None
+    deadline: str | None = None
+    by_client: bool = False
+    """The tool has no body: the client is to carry the call out."""
+    detail: str | None = None
+    """For a backoff: what it waits for."""
+
+
+class ScheduledMessage(Value):
+    id: str
+    at: str
+    text: str
+    by: str = ""
 
 
 class Write(Value):
@@ -235,6 +268,7 @@ class InputRequested(_Event):
     preview: str | None = None
     by: str | None = None
     command: str | None = None
+    deadline: str | None = None
 
 
 class InputResolved(_Event):
@@ -248,6 +282,31 @@ class InputResolved(_Event):
     output: str | None = None
     attachments: tuple[str, ...] | None = None
     decision: Decision
+    by: str | None = None
+    command: str | None = None
+    arguments: Arguments | None = None
+    """For an approval: what the approver changed the arguments to."""
+    deadline: str | None = None
+    duration_ms: int | None = None
+    """How long a request that had a deadline was open."""
+
+
+class _WaitEvent(_Event):
+    kind: WaitKind
+    call: str
+    tool: str | None = None
+    deadline: str | None = None
+
+
+class WaitStarted(_WaitEvent):
+    type: Literal["wait.started"] = TAG
+    detail: str | None = None
+
+
+class WaitEnded(_WaitEvent):
+    type: Literal["wait.ended"] = TAG
+    status: WaitEnd
+    duration_ms: int | None = None
     by: str | None = None
     command: str | None = None
 
@@ -269,7 +328,7 @@ class CommandFailed(_Event):
 
 
 class OutcomeLate(_Event):
-    """A write that was given up for lost has finished after all."""
+    """A call that was given up has finished after all."""
 
     type: Literal["outcome.late"] = TAG
     step: str
@@ -279,6 +338,8 @@ class OutcomeLate(_Event):
     status: StepStatus
     output: str | None = None
     attachments: tuple[str, ...] | None = None
+    by: str | None = None
+    """Who gave the result, if the tool itself did not."""
 
 
 class TextDelta(_Event):
@@ -298,6 +359,8 @@ Event = (
     | StageEntered
     | InputRequested
     | InputResolved
+    | WaitStarted
+    | WaitEnded
     | RunRestored
     | CommandFailed
     | OutcomeLate

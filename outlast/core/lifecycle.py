@@ -1,27 +1,20 @@
-"""A run's lifecycle: its phases, all that it can wait for, and the one way that a turn is stopped.
+"""A run's lifecycle: its phases, the state that its waits give it, and the one way that a turn is stopped.
 
-The state that users see, the requests in `pending` and the order of triage are all derived here, and nowhere else.
-
-To add a kind of wait, write its class here and add it to `Wait` and to `waits_of`. If a tool call waits, subclass
-`CallWait` and add a `Call.state` in `turn.py`; any other wait needs a field there. The type checker then asks for its
-two cases in `answers.py`. If a person answers it, add a `RequestKind` in `events.py`: `tests/core/test_waits.py` then
-names each table and surface that lacks it.
+The state that users see and the order of triage are derived here, and nowhere else. `waits.py` has the waits.
 """
 
-import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Literal, TypeVar
 
+from outlast.core import waits
 from outlast.core.commands import Answer, Approve, Command, Deny, Extend, Resolve, Send
-from outlast.core.events import Pending, RequestKind, TurnStatus, shown_arguments, timestamp
+from outlast.core.events import Pending, RequestKind, TurnStatus, Waiting
 from outlast.core.state import State
-from outlast.core.text import clip
 from outlast.core.turn import Stop, Turn
+from outlast.core.waits import waits_of
 
 T = TypeVar("T")
-BRIEF_CHARS = 400
 
 
 class Phase(Enum):
@@ -40,7 +33,7 @@ class Phase(Enum):
 MOVES: dict[Phase, dict[Phase, str]] = {
     Phase.STARTING: {
         Phase.WORKING: "a worker begins the turn",
-        Phase.WAITING: "pause",
+        Phase.WAITING: "pause, or a message for later",
         Phase.ENDED: "cancel",
         Phase.RESTORING: "restore, fork",
     },
@@ -54,7 +47,7 @@ MOVES: dict[Phase, dict[Phase, str]] = {
     Phase.WAITING: {
         Phase.WORKING: "a wait ends",
         Phase.STOPPING: "a stop",
-        Phase.STARTING: "resume, between turns",
+        Phase.STARTING: "resume or a message, between turns",
         Phase.ENDED: "cancel, between turns",
         Phase.RESTORING: "restore",
     },
@@ -76,6 +69,8 @@ RunState = Literal[
     "waiting_approval",
     "waiting_resolution",
     "waiting_children",
+    "waiting_result",
+    "waiting_timer",
     "paused",
     "complete",
     "interrupted",
@@ -91,138 +86,27 @@ _ENDED_AS: dict[TurnStatus, RunState] = {
     "interrupted": "interrupted",
     "cancelled": "cancelled",
 }
-_SHOWN_FIRST: tuple[RunState, ...] = (
-    "waiting_children",
-    "paused",
-    "waiting_resolution",
-    "waiting_approval",
-    "waiting_input",
-)
-"""A run with several waits shows the state that comes first here."""
-
-
-@dataclass(frozen=True)
-class CallWait:
-    """A wait of one open tool call."""
-
-    call: str
-
-
-@dataclass(frozen=True)
-class ApprovalWait(CallWait):
-    shown_as: ClassVar[RunState] = "waiting_approval"
-
-    def requests(self, state: State, is_brief: bool) -> Iterator[Pending]:
-        call = state.calls[self.call]
-        fields = {"preview": "" if is_brief else call.preview, "detail": call.why_asked, "once_only": call.is_once_only}
-        yield _about_call(state, self.call, "approval", is_brief, fields)
-
-
-@dataclass(frozen=True)
-class QuestionWait(CallWait):
-    shown_as: ClassVar[RunState] = "waiting_input"
-
-    def requests(self, state: State, is_brief: bool) -> Iterator[Pending]:
-        question = state.calls[self.call].preview
-        detail = clip(question, BRIEF_CHARS) if is_brief else question
-        yield _about_call(state, self.call, "question", is_brief, {"detail": detail})
-
-
-@dataclass(frozen=True)
-class UncertainWait(CallWait):
-    """A write has a receipt and no outcome."""
-
-    shown_as: ClassVar[RunState] = "waiting_resolution"
-
-    def requests(self, state: State, is_brief: bool) -> Iterator[Pending]:
-        uncertainty = state.calls[self.call].uncertainty
-        assert uncertainty is not None
-        fields = {
-            "step": uncertainty.receipt.step,
-            "reason": uncertainty.reason,
-            "detail": uncertainty.detail,
-            "dispatched_at": timestamp(uncertainty.receipt.started_ms),
-            "worker": uncertainty.receipt.worker,
-        }
-        if uncertainty.partial:
-            fields |= {"progress": uncertainty.partial.progress, "output": "" if is_brief else uncertainty.partial.text}
-        yield _about_call(state, self.call, "uncertain", is_brief, fields)
-
-
-@dataclass(frozen=True)
-class ReviewWait:
-    """An interactive stage is done, and a person decides whether the run goes on."""
-
-    call: str
-    next_stage: str
-    result: str
-    shown_as: ClassVar[RunState] = "waiting_input"
-
-    def requests(self, state: State, is_brief: bool) -> Iterator[Pending]:
-        detail = f"The stage {state.head.position.stage} is done, and {self.next_stage} is next."
-        preview = None if is_brief else self.result
-        yield Pending(id=_id_of(state, self.call), call=self.call, kind="review", detail=detail, preview=preview)
-
-
-@dataclass(frozen=True)
-class LimitWait:
-    limit: Pending
-    shown_as: ClassVar[RunState] = "waiting_input"
-
-    def requests(self, state: State, is_brief: bool) -> Iterator[Pending]:
-        yield self.limit.model_copy(update={"id": _id_of(state, self.limit.call)})
-
-
-@dataclass(frozen=True)
-class ChildWait:
-    """A sub-agent has not ended. Its requests are its parent's too."""
-
-    child: str
-    shown_as: ClassVar[RunState] = "waiting_children"
-
-    def requests(self, state: State, is_brief: bool) -> Iterator[Pending]:
-        for request in state.children[self.child].pending:
-            yield _clipped(request) if is_brief else request
-
-
-@dataclass(frozen=True)
-class PauseWait:
-    shown_as: ClassVar[RunState] = "paused"
-
-    def requests(self, state: State, is_brief: bool) -> Iterator[Pending]:
-        yield from ()
-
-
-Wait = ApprovalWait | QuestionWait | UncertainWait | ReviewWait | LimitWait | ChildWait | PauseWait
-
+_SHOWN_AS: dict[type[waits.Wait], RunState] = {
+    waits.ChildWait: "waiting_children",
+    waits.PauseWait: "paused",
+    waits.UncertainWait: "waiting_resolution",
+    waits.ApprovalWait: "waiting_approval",
+    waits.QuestionWait: "waiting_input",
+    waits.ReviewWait: "waiting_input",
+    waits.LimitWait: "waiting_input",
+    waits.ResultWait: "waiting_result",
+    waits.SleepWait: "waiting_timer",
+    waits.BackoffWait: "waiting_timer",
+    waits.ScheduleWait: "waiting_timer",
+}
+"""A run with several waits shows the state of the one that comes first here."""
 ANSWERED_BY: dict[RequestKind, tuple[type[Answer], ...]] = {
     "approval": (Approve, Deny),
-    "question": (Send,),
+    "question": (Send, Deny),
     "uncertain": (Resolve,),
     "review": (Approve, Deny, Send),
     "limit": (Extend,),
 }
-
-
-def waits_of(state: State) -> list[Wait]:
-    """Return all that the run waits for. Its other calls may be running meanwhile."""
-    waits: list[Wait] = []
-    if turn := state.head.turn:
-        if turn.at_limit:
-            waits.append(LimitWait(turn.at_limit))
-        if (transition := turn.visit.transition) and transition.review:
-            waits.append(ReviewWait(transition.review, transition.edge.to, transition.result))
-        waits += map(ChildWait, turn.children)
-        for call_id, call in turn.calls.items():
-            if call.state == "asking":
-                waits.append(ApprovalWait(call_id))
-            elif call.state == "question":
-                waits.append(QuestionWait(call_id))
-            elif call.state == "uncertain":
-                waits.append(UncertainWait(call_id))
-    if state.head.paused:
-        waits.append(PauseWait())
-    return waits
 
 
 def phase_of(state: State) -> Phase:
@@ -244,16 +128,14 @@ def state_of(state: State) -> RunState:
         return "starting"
     if phase is Phase.ENDED and head.ending:
         return _ENDED_AS[head.ending.status]
-    waiting = {wait.shown_as for wait in waits_of(state)}
-    if head.turn and head.turn.harness and waiting == {"waiting_approval"}:
+    waiting = set(map(type, waits_of(state)))
+    if head.turn and head.turn.harness and waiting == {waits.ApprovalWait}:
         return "waiting_approval"  # The harness's step may be open, but only to wait.
-    if state.steps or phase is Phase.RESTORING or not waiting:
+    # So is the step of an MCP server that has asked a question.
+    is_at_work = any(not step.call or state.calls[step.call].state != "question" for step in state.steps.values())
+    if is_at_work or (phase is Phase.RESTORING and not head.turn) or not waiting:
         return "running"
-    return min(waiting, key=_SHOWN_FIRST.index)
-
-
-def pending_of(state: State, *, is_brief: bool) -> tuple[Pending, ...]:
-    return tuple(request for wait in waits_of(state) for request in wait.requests(state, is_brief))
+    return next(shown for kind, shown in _SHOWN_AS.items() if kind in waiting)
 
 
 def answered_by(command: Command, pending: Sequence[Pending]) -> Pending | None:
@@ -261,15 +143,25 @@ def answered_by(command: Command, pending: Sequence[Pending]) -> Pending | None:
 
     A message or an extension that names none answers the first that it fits.
     """
-    if not isinstance(command, Answer) or (isinstance(command, Send) and command.ceiling):  # That is a parent's task.
+    if not isinstance(command, Answer):
+        return None
+    if isinstance(command, Send) and (
+        command.ceiling or command.is_scheduled
+    ):  # With a ceiling, it is a parent's task.
         return None
     has_attachments = isinstance(command, Send) and bool(command.attachments)
     for request in pending:
         if has_attachments and request.child:  # Only this run's own conversation can hold them.
             continue
+        if is_withdrawn_by(command, request):
+            continue
         if isinstance(command, ANSWERED_BY[request.kind]) and command.call in ("", request.call, request.id):
             return request
     return None
+
+
+def is_withdrawn_by(command: Command, request: Pending) -> bool:
+    return isinstance(command, Send) and command.withdraw_calls and request.kind in ("approval", "question")
 
 
 def after_commands(
@@ -282,16 +174,22 @@ def after_commands(
     still_open = tuple(pending)
     for command in commands:
         answered = answered_by(command, still_open)
-        still_open = tuple(request for request in still_open if request is not answered)
+        still_open = tuple(
+            request for request in still_open if not (request is answered or is_withdrawn_by(command, request))
+        )
     types = {command.type for command in commands}
     if state in TERMINAL:
         return ("starting" if "send" in types else state), still_open
-    moves_on = len(still_open) < len(pending) or "resume" in types
+    is_woken = state == "waiting_timer" and any(isinstance(each, Send) and not each.is_scheduled for each in commands)
+    moves_on = len(still_open) < len(pending) or is_woken or "resume" in types
     return ("running" if moves_on and not still_open else state), still_open
 
 
-def moves_by_itself(state: RunState, pending: Sequence[Pending]) -> bool:
-    return state in ACTIVE or (state == "waiting_children" and not pending)
+def moves_by_itself(state: RunState, pending: Sequence[Pending], waiting: Sequence[Waiting]) -> bool:
+    """Return whether the run's turn can go on with no answer or result from outside."""
+    if state == "waiting_children":
+        return not pending and all(each.kind != "result" for each in waiting)
+    return state in ACTIVE or (state == "waiting_timer" and bool(waiting))
 
 
 def triage(runs: Iterable[T], key: Callable[[T], tuple[str, int]]) -> list[T]:
@@ -328,24 +226,3 @@ def _strength(stop: Stop) -> int:
     if stop.at_once:
         return 2
     return 1 if stop.status == "failed" else 0
-
-
-def _id_of(state: State, call: str) -> str | None:
-    """Return the id of a call's open request.
-
-    A call may be asked about more than once, so a request's id also has the `seq` of the event that asked.
-    """
-    seq = state.head.turn.requests.get(call) if state.head.turn else None
-    return f"{call}.{seq}" if seq else None
-
-
-def _about_call(state: State, call_id: str, kind: RequestKind, is_brief: bool, fields: dict[str, Any]) -> Pending:
-    call = state.tool_call(call_id)
-    arguments = shown_arguments(call.arguments, BRIEF_CHARS if is_brief else None)
-    given = {name: value for name, value in fields.items() if value}
-    return Pending(id=_id_of(state, call_id), call=call_id, kind=kind, tool=call.name, arguments=arguments, **given)
-
-
-def _clipped(request: Pending) -> Pending:
-    arguments = request.arguments and shown_arguments(json.dumps(request.arguments), BRIEF_CHARS)
-    return request.model_copy(update={"arguments": arguments, "preview": None, "output": None})

@@ -1,18 +1,18 @@
 """The turn loop. The journal ends every change with `advance`, which decides what the run does next."""
 
-from outlast.core import budgets, fan_out, regions, repeats, shares, stages, subagents
+from outlast.core import budgets, deferred, fan_out, regions, repeats, shares, sleep, stages, subagents
 from outlast.core.answers import withdraw
 from outlast.core.change import Change
 from outlast.core.content import attachments_of
 from outlast.core.events import LoggedMessage, TurnEnded, TurnStarted
 from outlast.core.harness import hooks as harness
-from outlast.core.lifecycle import CallWait, waits_of
 from outlast.core.migrate import migrate_to_spec
 from outlast.core.reasons import Reason
 from outlast.core.spec import CONVERSATION, AgentSpec
 from outlast.core.state import ITEMS, SET_ASIDE, Ending
 from outlast.core.tool_calls import close_call
-from outlast.core.turn import Stop, Turn
+from outlast.core.turn import BACKOFF, Call, Stop, Turn
+from outlast.core.waits import CallWait, waits_of
 
 
 def advance(change: Change) -> None:
@@ -31,13 +31,15 @@ def _advance_once(change: Change) -> bool:
         harness.wind_down(change)
         return end_turn(change, Ending(status=turn.stop.status, error=turn.stop.detail), turn.stop.reason, turn.stop.by)
     shares.answer_children(change)
+    if head.queue:
+        sleep.wake_for_message(change)
     if head.paused:
         drop_planned_steps(change)
     elif turn.harness:
         harness.plan_calls(change)
     else:
         _plan_calls(change)
-    if turn.stop or turn.steps or turn.calls:
+    if turn.stop or turn.steps or turn.calls or BACKOFF in turn.timers:
         return False
     if transition := turn.visit.transition:
         outcome = stages.leave(change, transition)
@@ -150,15 +152,29 @@ def _close_for_stop(change: Change, stop: Stop) -> bool:
     turn = change.turn
     if stop.at_once:
         subagents.stop_children(change, stop)
+    for call_id, call in list(turn.calls.items()):
+        if call.state == "sleeping":
+            sleep.end(change, call_id, stop)
+        elif call.state == "deferred" and stop.at_once:
+            deferred.give_up(change, call_id, stop)
     running = {step.call for step in turn.steps.values() if step.claim} | turn.children.keys()
     waits = {wait.call: wait for wait in waits_of(change.state) if isinstance(wait, CallWait)}
     for call_id, call in list(turn.calls.items()):
-        if call_id not in running and (stop.at_once or call.state not in ("checking", "uncertain")):
+        if call_id not in running and not _outlasts(call, stop):
             if call_id in waits:
                 withdraw(change, waits[call_id], stop.by)
             close_call(change, call_id, stop)
     turn.steps = {ticket: step for ticket, step in turn.steps.items() if step.claim or step.call in turn.calls}
     return not turn.has_open_work
+
+
+def _outlasts(call: Call, stop: Stop) -> bool:
+    """Return whether a stopping turn still waits for a call that is not running."""
+    if not stop.at_once:
+        return call.state in ("checking", "uncertain", "deferred")
+    # The tool is asked what became of a deferred write, and can call it off. A cancel must need no worker.
+    is_deferred = call.uncertainty is not None and call.uncertainty.is_deferred
+    return call.state == "checking" and is_deferred and stop.reason == Reason.INTERRUPTED
 
 
 def end_turn(change: Change, ending: Ending, reason: Reason | None = None, by: str = "") -> bool:

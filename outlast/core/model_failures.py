@@ -3,17 +3,19 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from outlast.core import budgets, stages
+from outlast.core import budgets, stages, timers
 from outlast.core.change import Change
 from outlast.core.content import FailureKind, Usage
 from outlast.core.events import Partial, StepEnded, StepEndFields, timestamp
 from outlast.core.reasons import Reason
 from outlast.core.tokens import text_tokens
-from outlast.core.turn import Step
+from outlast.core.turn import BACKOFF, Step
 
 MAX_TRIES_BEFORE_FALLBACK = 3
 MAX_OVERFLOWS = 8
 MAX_RETRY_AFTER_S = 86_400
+_MAX_WAIT_IN_STEP_MS = 5000
+"""A longer backoff is a wait of the run, which holds no slot of a worker."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,13 @@ def retry_model(change: Change, step: Step, ended: StepEndFields, failure: Model
             retry_at=None if gives_up or turn.stop else timestamp(turn.not_before_ms),
         )
     )
+    if turn.not_before_ms - change.now_ms > _MAX_WAIT_IN_STEP_MS and not (gives_up or turn.stop):
+        timers.start(change, "backoff", BACKOFF, turn.not_before_ms, why_waiting(change.model.name, reason))
+        turn.not_before_ms = 0
+
+
+def why_waiting(model: str, failure: Reason | None) -> str:
+    return f"the rate limit of {model}" if failure == Reason.RATE_LIMIT else f"{model} to recover from a failed call"
 
 
 def has_next_model(change: Change) -> bool:

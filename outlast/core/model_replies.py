@@ -10,7 +10,7 @@ from outlast.core.change import Change
 from outlast.core.content import Message, Reply, ToolCall, Usage, attached_to, text_of
 from outlast.core.events import Partial, StepEnded, StepEndFields, timestamp
 from outlast.core.model_failures import estimated_usage, has_next_model, take_next_model
-from outlast.core.own_tools import OWN_TOOLS, tools_of, use_own_tool
+from outlast.core.own_tools import is_own_tool, tools_of, use_own_tool
 from outlast.core.reasons import Reason
 from outlast.core.state import Entry
 from outlast.core.text import after_reasoning, clip
@@ -82,7 +82,7 @@ def take_reply(change: Change, step: Step, ended: StepEndFields, result: Replied
         return
     taint = position.taint  # As it was when the calls were written, whatever one of them reads.
     for part, verdict in zip(message.calls, result.verdicts, strict=True):
-        if part.name in OWN_TOOLS and verdict.ruling == "allow":
+        if is_own_tool(change.spec, part.name) and verdict.ruling == "allow":
             offered = tools_of(change.spec, position.stage)
             use_own_tool(change, part.id, next(each for each in offered if each.name == part.name))
         else:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import Any
 
+from outlast.core import sleep
 from outlast.core.change import Change
 from outlast.core.events import InputRequested
 from outlast.core.reasons import Reason
@@ -25,7 +26,7 @@ class _Refusal(Exception):
 def tools_of(spec: AgentSpec, stage: str) -> list[ToolSpec]:
     """Return all the tools that the model is offered in a stage."""
     patterns = spec.stage(stage).tools
-    tools = [*spec.tools, *([_ASK_USER] if spec.ask_user else [])]
+    tools = [*spec.tools, *([_ASK_USER] if spec.ask_user else []), *([sleep.SLEEP] if spec.sleep else [])]
     tools = [tool for tool in tools if patterns is None or any(fnmatchcase(tool.name, each) for each in patterns)]
     if hinted := [edge for edge in spec.stage(stage).next if edge.hint]:
         choices = " ".join(f"{edge.to}: {edge.hint.rstrip('.')}." for edge in hinted)
@@ -64,9 +65,16 @@ def _tool(name: str, description: str, required: list[str], **properties: Any) -
 _ASK_USER = _tool("ask_user", "Ask the user a question, and wait for the answer.", ["question"], question=_TEXT)
 
 
+def is_own_tool(spec: AgentSpec, name: str) -> bool:
+    return name in OWN_TOOLS or (spec.sleep and name == sleep.SLEEP.name)
+
+
 def use_own_tool(change: Change, call_id: str, tool: ToolSpec) -> None:
     try:
         given = parse_arguments(change.state.tool_call(call_id).arguments)
+        if tool is sleep.SLEEP:
+            sleep.begin(change, call_id, given)
+            return
         text = OWN_TOOLS[tool.name](change, call_id, **_checked(tool, given))
     except (_Refusal, ValueError) as error:
         close_undispatched(change, call_id, "failed", Reason.INVALID_CALL, str(error))

@@ -22,6 +22,7 @@ class Reason(StrEnum):
     RESTORED = auto()
     PAUSED = auto()
     DENIED = auto()
+    WITHDRAWN = auto()
     DELETED = auto()
     # The store.
     DAMAGED = auto()
@@ -34,6 +35,8 @@ class Reason(StrEnum):
     POLICY = auto()
     TAINT = auto()
     UNCERTAIN = auto()
+    NEEDS_INPUT = auto()
+    """An MCP server has answered with questions. It is called again with the answers."""
     # A model call.
     TRANSIENT = auto()
     RATE_LIMIT = auto()

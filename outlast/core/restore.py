@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from outlast.core import fan_out
 from outlast.core.change import Change, Source
-from outlast.core.command_handlers import fail_queued
 from outlast.core.content import Message, Text, ToolResult
 from outlast.core.cursor import call_label
 from outlast.core.events import (
@@ -21,9 +20,13 @@ from outlast.core.events import (
     StepStarted,
     StepStatus,
     TurnEnded,
+    WaitEnded,
+    WaitStarted,
     Write,
+    timestamp,
 )
 from outlast.core.harness import hooks as harness
+from outlast.core.messages import fail_queued
 from outlast.core.migrate import migrate_to_spec
 from outlast.core.reasons import Reason
 from outlast.core.settings import Taint, highest
@@ -197,9 +200,13 @@ def _answer_open_calls(change: Change, old: State, since: Since, *, with_files: 
     running = {step.call for step in old.steps.values() if step.claim}
     written = {each.call for each in since.writes}
     for call_id, call in old.calls.items():
-        was_sent = call_id in running or call.state in ("checking", "uncertain", "child") or call.losses
+        was_sent = call_id in running or call.state in ("checking", "uncertain", "child", "deferred") or call.losses
         may_have_acted = call_id in written or (was_sent and call.effect != "read")
         text = _UNKNOWN if may_have_acted or since.damaged or since.may_go_on else _NOT_RUN
+        if call.state == "sleeping" and old.head.turn:
+            until = old.head.turn.timers[call_id].deadline
+            text = f"The run was restored during this sleep, which was to last until {until}."
+            text += f" It is now {timestamp(change.now_ms)}."
         result = ToolResult(call=call_id, content=(Text(text=text),), is_error=True)
         answered[call_id] = Entry(message=Message(role="tool", parts=(result,)))
         for region, entry in since.results.get(call_id, ()):
@@ -235,9 +242,14 @@ def end_dangling(change: Change, log: Iterable[Event]) -> None:
     is_turn_open = False
     steps: dict[str, StepStarted] = {}
     requests: dict[tuple[str, str | None], InputRequested] = {}
+    waits: dict[str, WaitStarted] = {}
     for event in log:
         if event.type == "turn.started":
-            is_turn_open, steps, requests = True, {}, {}
+            is_turn_open, steps, requests, waits = True, {}, {}, {}
+        elif event.type == "wait.started":
+            waits[event.call] = event
+        elif event.type == "wait.ended":
+            waits.pop(event.call, None)
         elif event.type == "turn.ended":
             is_turn_open = False
         elif event.type == "step.started":
@@ -248,6 +260,8 @@ def end_dangling(change: Change, log: Iterable[Event]) -> None:
             requests[event.kind, event.call] = event
         elif event.type == "input.resolved":
             requests.pop((event.kind, event.call), None)
+    for wait in waits.values():
+        change.emit(WaitEnded(kind=wait.kind, call=wait.call, tool=wait.tool, status="stopped"))
     for step in steps.values():
         named = StepFields(step=step.step, kind=step.kind, call=step.call or "", tool=step.tool or "")
         status: StepStatus = "uncertain" if step.effect == "write" else "interrupted"

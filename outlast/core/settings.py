@@ -7,8 +7,19 @@ from pydantic import BeforeValidator, ConfigDict, Field
 
 from outlast.core.base import Value
 
-_UNIT_S = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_AMOUNT = r"(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*"
+_UNIT_S = {
+    spelling: seconds
+    for spellings, seconds in {
+        "ms": 0.001,
+        "seconds second secs sec s": 1,
+        "minutes minute mins min m": 60,
+        "hours hour hrs hr h": 3600,
+        "days day d": 86400,
+        "weeks week w": 7 * 86400,
+    }.items()
+    for spelling in spellings.split()
+}
+_AMOUNT = rf"(\d+(?:\.\d+)?)\s*({'|'.join(_UNIT_S)})\s*"
 
 
 def parse_duration(value: Any) -> Any:

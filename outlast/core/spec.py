@@ -12,6 +12,7 @@ from outlast.core.settings import TAINTS, AnyCase, Settings, Taint, highest
 from outlast.core.settings import Effect as Effect
 from outlast.core.settings import Policy as Policy
 from outlast.core.settings import Seconds as Seconds
+from outlast.core.times import Delay
 
 HEARTBEAT_TIMEOUT_S = 12
 DEFAULT_WINDOW_TOKENS = 128_000
@@ -113,6 +114,18 @@ class Recovery(Settings):
     """Tries of the last model in the list. One that has another after it gets at most three."""
     heartbeat_timeout: Annotated[Seconds, Field(ge=2)] = HEARTBEAT_TIMEOUT_S
     """How long a worker may be silent before another takes its step over."""
+
+
+class Deadlines(Settings):
+    """How long a person may take. By default there is no limit."""
+
+    approval: Delay | None = None
+    question: Delay | None = None
+    review: Delay | None = None
+    on_timeout: Annotated[Literal["deny", "interrupt"], AnyCase] = "deny"
+
+    def seconds_for(self, kind: str) -> float | None:
+        return {"approval": self.approval, "question": self.question, "review": self.review}.get(kind)
 
 
 class Checkpointing(Settings):
@@ -233,6 +246,9 @@ class AgentSpec(Value):
     """A JSON Schema of the final reply."""
     servers: tuple[str, ...] = ()
     """MCP servers. A turn lists their tools before its first model call, and keeps the spec that has them."""
+    sleep: bool = False
+    """Whether it has the built-in tool. Otherwise `sleep` may name a tool of the user's."""
+    deadlines: Deadlines = Deadlines()
 
     @cached_property
     def digest(self) -> str:

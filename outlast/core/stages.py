@@ -99,7 +99,8 @@ def is_stuck(change: Change, calls: Sequence[ToolCall]) -> bool:
     digest = hashlib.sha256(repr([(call.name, call.arguments) for call in calls]).encode()).hexdigest()[:12]
     visit.repeats = visit.repeats + 1 if digest == visit.last_calls else 1
     visit.last_calls = digest
-    return bool(calls) and visit.repeats >= stage.stuck_after
+    is_sleeping = change.spec.sleep and any(call.name == "sleep" for call in calls)
+    return bool(calls) and not is_sleeping and visit.repeats >= stage.stuck_after
 
 
 def is_out_of_iterations(change: Change) -> bool:

@@ -13,7 +13,7 @@ from outlast.core.events import TurnStatus
 from outlast.core.harness.state import Conversation
 from outlast.core.settings import Taint
 from outlast.core.spec import CONVERSATION
-from outlast.core.turn import Call, Child, Step, Turn
+from outlast.core.turn import Call, Child, Receipt, Step, Turn
 
 ITEMS = "fan-out items"
 """The region that holds a fan-out's items, and marks those that are done. No user's region can have this name."""
@@ -66,6 +66,13 @@ class Queued(Value):
     by: str = ""
     why: str = ""
     traceparent: str = ""
+    at_ms: int = 0
+    """The time that it was scheduled for, if any."""
+
+
+class CutOffCall(Value):
+    tool: str
+    receipt: Receipt
 
 
 class Ending(Value):
@@ -154,6 +161,9 @@ class Head(Editable):
     versions_before: int = 0
     """The number of versions in the runs that this one was forked from. It keeps new call ids apart from inherited."""
     queue: dict[str, Queued] = Field(default_factory=dict)
+    scheduled: dict[str, Queued] = Field(default_factory=dict)
+    cut_off: dict[str, CutOffCall] = Field(default_factory=dict)
+    """The calls whose last dispatch had no outcome, and whose result may yet come."""
     notes: list[str] = Field(default_factory=list)
     """What the model is told before its next call. A note starts no turn."""
     harness: Conversation | None = None

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from outlast.core import budgets, fan_out, stages
+from outlast.core import budgets, deferred, elicitation, fan_out, stages
 from outlast.core.change import Change
-from outlast.core.content import Text
+from outlast.core.deferred import Deferred
 from outlast.core.events import Partial, StepEnded, StepEndFields, StepFields, StepStarted, StepStatus
 from outlast.core.harness import hooks as harness
 from outlast.core.lifecycle import stop_turn
@@ -16,17 +16,18 @@ from outlast.core.model_replies import OversizedReply, Replied, take_oversized, 
 from outlast.core.reasons import WORKER_REASONS, Reason
 from outlast.core.spec import CONVERSATION, Effect, ToolSpec
 from outlast.core.tool_calls import (
-    EARLIER_TRY,
     Outcome,
     apply_uncertain_policy,
     close_undispatched,
     describe,
+    end_with_outcome,
     mark_uncertain,
     output_so_far,
+    record_late,
     set_result,
     settle,
 )
-from outlast.core.turn import MAX_LOSSES, Call, Claim, Receipt, Step, Stop, Uncertainty
+from outlast.core.turn import MAX_LOSSES, Call, Claim, Elicitation, Receipt, Step, Stop, Uncertainty
 from outlast.core.window import NoRoomError, Room, View, fit
 
 MAX_IDEMPOTENT_TRIES = 3
@@ -62,7 +63,7 @@ class Lost:
     """For a model call: an estimate of its thinking."""
 
 
-StepResult = Replied | OversizedReply | ModelFailed | Outcome | Checked | Lost
+StepResult = Replied | OversizedReply | ModelFailed | Outcome | Deferred | Elicitation | Checked | Lost
 
 
 def start_model_call(
@@ -116,13 +117,15 @@ def start_harness(change: Change, ticket: str, claim: Claim) -> Claim | None:
     return started
 
 
-def make_receipt(change: Change, ticket: str, claim: Claim, effect: Effect, can_reconcile: bool) -> Receipt | None:
+def make_receipt(
+    change: Change, ticket: str, claim: Claim, effect: Effect, can_reconcile: bool, *, may_defer: bool = True
+) -> Receipt | None:
     """Make a tool call's receipt. Only a caller that gets it back, and sees this change stored, may dispatch."""
     if (step := change.state.steps.get(ticket)) is None or step.claim:
         return None
     call = change.turn.calls[step.call]
     is_unsafe_repeat = call.was_cut_off and effect == "write" and call.effect != "write"
-    call.effect, call.can_reconcile = effect, can_reconcile
+    call.effect, call.can_reconcile, call.may_defer = effect, can_reconcile, may_defer
     call.uncertainty = None
     if is_unsafe_repeat:  # A deploy has made it a write since it was cut off.
         del change.turn.steps[ticket]
@@ -160,7 +163,11 @@ def end_step(change: Change, ticket: str, result: StepResult) -> None:
     elif turn.recovery.on_restart == "interrupt":
         stop_turn(turn, Stop(status="interrupted", reason=result.reason))
 
-    if not step.call:
+    early_result = None
+    if step.call:
+        elicitation.end_live(change, step.call)
+        early_result = turn.calls[step.call].early_result
+    else:
         _count_loss(change, step, result)
 
     match result:
@@ -172,14 +179,17 @@ def end_step(change: Change, ticket: str, result: StepResult) -> None:
             retry_model(change, step, ended, result)
         case Checked():
             _take_check(change, ended, result)
+        case Deferred():
+            deferred.defer(change, step.call, claim, result)
         case Outcome():
-            if result.is_error and turn.calls[step.call].may_have_acted:
-                result = result.model_copy(update={"content": (*result.content, Text(text=f"\n{EARLIER_TRY}"))})
-            if result.is_error:
-                change.emit(StepEnded(**ended, status="failed", reason=Reason.TOOL_ERROR, **result.shown()))
-            else:
-                change.emit(StepEnded(**ended, status="completed", **result.shown()))
-            set_result(change, step.call, result)
+            end_with_outcome(change, ended, result)
+            if early_result:  # The tool did not defer after all. The model is given both.
+                outcome = deferred.outcome_of(early_result)
+                record_late(change, step.call, ended["tool"], claim, outcome, by=early_result.by)
+        case Lost() | Elicitation() if early_result:
+            end_with_outcome(change, ended, deferred.outcome_of(early_result), early_result.by)
+        case Elicitation():
+            elicitation.take_questions(change, ended, result)
         case Lost() if step.call:
             _lose_tool_call(change, ended, step.call, claim, result)
         case Lost():
@@ -276,6 +286,7 @@ def _lose_tool_call(change: Change, ended: StepEndFields, call_id: str, claim: C
     why = Uncertainty(receipt=claim, reason=lost.reason, detail=lost.detail, partial=lost.partial, over=lost.over)
     call.last_loss = why.model_copy(update={"partial": None})
     call.is_known_undone = False
+    deferred.await_late_result(change, call_id, claim)
     if lost.reason == Reason.WORKER_STOPPED:
         call.stops += 1
     elif by_worker:

@@ -21,6 +21,7 @@ from outlast.core.events import (
     StepStarted,
     StepStatus,
     TurnStatus,
+    Waiting,
     shown_arguments,
 )
 from outlast.core.reasons import Reason
@@ -57,6 +58,7 @@ class ChildStatus:
     pending: tuple[Pending, ...] = ()
     used: Use = field(default_factory=Use)
     ending: ChildEnding | None = None
+    waiting: tuple[Waiting, ...] = ()
     has_outlived_stop: bool = False
     """It has taken its parent's stop, and a person has since restored it or given it more to do."""
 
@@ -133,6 +135,11 @@ def take_status(change: Change, child_id: str, reported: ChildStatus) -> None:
     still_open = [each for each in reported.pending if not (answered & {each.call, each.id} or child.stopped_by)]
     child.asks_for_share = next((each.id or each.call for each in still_open if each.share), "")
     _show_requests(change, child, [_as_parents(each, child_id, child) for each in still_open if not each.share])
+    child.waits = {
+        each.call: each.model_copy(update={"call": f"{child_id}/{each.call}", "child": each.child or child.record.run})
+        for each in reported.waiting
+        if not child.stopped_by
+    }
     if reported.has_outlived_stop and not child.outbox:
         _stop_child(child, f"{child.step}-{reported.version}", change.record.run, "")
     if child != before:
@@ -149,7 +156,9 @@ def _show_requests(change: Change, child: Child, requests: list[Pending]) -> Non
     for gone in (each for call, each in old.items() if new.get(call) != each):
         change.emit(InputResolved(kind=gone.kind, call=gone.call, tool=gone.tool, decision="withdrawn"))
     for added in (each for call, each in new.items() if old.get(call) != each):
-        shown = added.model_dump(include={"kind", "call", "tool", "arguments", "preview", "detail", "reason"})
+        shown = added.model_dump(
+            include={"kind", "call", "tool", "arguments", "preview", "detail", "reason", "deadline"}
+        )
         change.emit(InputRequested(**shown, child=child.record.run))
     child.show(new)
 
@@ -179,6 +188,7 @@ def stop_children(change: Change, stop: Stop) -> None:
         if child.stopped_by == "cancel" or (child.stopped_by and stop.status == "interrupted"):
             continue
         _show_requests(change, child, [])
+        child.waits = {}
         child.stopped_by = "interrupt" if stop.status == "interrupted" else "cancel"
         _stop_child(child, child.step, stop.by, stop.detail)
 

@@ -1,15 +1,17 @@
 """A run's summary: its state and what it waits for. Every checkpoint stores one, so a reader need not fold deltas."""
 
 from outlast.core.assignment import Assignment
-from outlast.core.base import Value
+from outlast.core.base import MAX_MESSAGE_BYTES, Value
 from outlast.core.content import Usage
-from outlast.core.events import Pending
-from outlast.core.lifecycle import BRIEF_CHARS, TERMINAL, RunState, pending_of, state_of
+from outlast.core.events import LoggedMessage, Pending, ScheduledMessage, Waiting, timestamp
+from outlast.core.lifecycle import TERMINAL, RunState, moves_by_itself, state_of
 from outlast.core.settings import Taint
 from outlast.core.state import Entry, State
 from outlast.core.text import clip
+from outlast.core.waits import BRIEF_CHARS, next_deadline_ms, pending_of, waiting_of
 
-_MAX_STORED_REQUESTS = 8
+_MAX_LISTED = 8
+MAX_UNREAD = 3
 
 
 class TaskProgress(Value):
@@ -38,8 +40,17 @@ class Summary(Value):
     is_brief: bool = False
     """Long text was clipped or left out. The state has all of it."""
     unlisted: int = 0
-    """How many more requests there are than `pending` lists."""
+    """How many entries have been left out of `pending`, `waiting` and `scheduled`."""
     assignment: Assignment | None = None
+    waiting: tuple[Waiting, ...] = ()
+    scheduled: tuple[ScheduledMessage, ...] = ()
+    unread: tuple[LoggedMessage, ...] = ()
+    """The newest messages that wait for the next model call."""
+    wake_at_ms: int = 0
+
+    @property
+    def moves_by_itself(self) -> bool:
+        return moves_by_itself(self.state, self.pending, self.waiting)
 
     @property
     def is_terminal(self) -> bool:
@@ -51,6 +62,16 @@ def summarise(state: State, *, brief: bool = True) -> Summary:
     pending = pending_of(state, is_brief=brief)
     result = ending.result if ending and ending.status == "completed" else None
     is_long = result is not None and len(result) > BRIEF_CHARS
+    waiting, max_chars = waiting_of(state, is_brief=brief), BRIEF_CHARS if brief else MAX_MESSAGE_BYTES
+    scheduled = tuple(
+        ScheduledMessage(id=key, at=timestamp(each.at_ms), text=clip(each.entry.message.text, max_chars), by=each.by)
+        for key, each in sorted(head.scheduled.items(), key=lambda each: each[1].at_ms)
+    )
+    unread = tuple(
+        LoggedMessage(command=key, text=clip(each.entry.message.text, max_chars), by=clip(each.by, BRIEF_CHARS))
+        for key, each in list(head.queue.items())[-MAX_UNREAD:]
+        if head.turn and (head.turn.calls or head.turn.children)
+    )
     return Summary(
         state=state_of(state),
         stage=head.position.stage,
@@ -64,17 +85,24 @@ def summarise(state: State, *, brief: bool = True) -> Summary:
         result=clip(result, BRIEF_CHARS) if result and brief else result,
         error=ending.error if ending and ending.status == "failed" else None,
         streaming=_streaming(state),
-        is_brief=brief and (is_long or bool(pending)),
+        is_brief=brief and (is_long or bool(pending or waiting or scheduled or unread)),
         assignment=head.assignment,
+        waiting=waiting,
+        scheduled=scheduled,
+        unread=unread,
+        wake_at_ms=next_deadline_ms(state),
     )
 
 
 def stored_summary(state: State) -> Summary:
     """Return the summary that a checkpoint stores. Its size must not follow the number of children that wait."""
     summary = summarise(state)
-    if (unlisted := len(summary.pending) - _MAX_STORED_REQUESTS) <= 0:
+    lists = {"pending": summary.pending, "waiting": summary.waiting, "scheduled": summary.scheduled}
+    if (unlisted := sum(max(len(each) - _MAX_LISTED, 0) for each in lists.values())) <= 0:
         return summary
-    return summary.model_copy(update={"pending": summary.pending[:_MAX_STORED_REQUESTS], "unlisted": unlisted})
+    return summary.model_copy(
+        update={name: each[:_MAX_LISTED] for name, each in lists.items()} | {"unlisted": unlisted}
+    )
 
 
 def checklist_items(state: State) -> list[Entry]:

@@ -14,6 +14,7 @@ from outlast.core.events import (
     OutcomeLate,
     Partial,
     StepEnded,
+    StepEndFields,
     StepFields,
     StepStarted,
     StepStatus,
@@ -95,11 +96,27 @@ def set_result(change: Change, call_id: str, outcome: Outcome, *, was_run: bool 
         if not problem:
             content = (Text(text=f"The result is in the region {tool.region}."),)
             taint = "public"
+    if call.is_edited and was_run:
+        note = f"[A person changed this call's arguments to {clip(call.arguments, 20_000)} and approved that.]\n"
+        content = (Text(text=note), *content)
     answered_before = sum(other not in turn.calls for other in order[: order.index(call_id)])
     result = ToolResult(call=call_id, content=content, is_error=outcome.is_error)
     change.add(Entry(message=Message(role="tool", parts=(result,))), at=reply_at + 1 + answered_before, taint=taint)
     change.head.position.count_tool_call(is_error=outcome.is_error)
     change.head.position.has_cut_output |= outcome.is_cut
+
+
+def end_with_outcome(change: Change, ended: StepEndFields, outcome: Outcome, by: str = "") -> None:
+    """End a dispatch's step, and close its call."""
+    call_id = ended["call"]
+    if outcome.is_error and change.turn.calls[call_id].may_have_acted:
+        outcome = outcome.model_copy(update={"content": (*outcome.content, Text(text=f"\n{EARLIER_TRY}"))})
+    if outcome.is_error:
+        change.emit(StepEnded(**ended, status="failed", reason=Reason.TOOL_ERROR, by=by, **outcome.shown()))
+    else:
+        change.emit(StepEnded(**ended, status="completed", by=by, **outcome.shown()))
+    change.head.cut_off.pop(call_id, None)
+    set_result(change, call_id, outcome)
 
 
 def record_pair(change: Change, call_id: str, tool: str, arguments: str, outcome: Outcome) -> None:
@@ -123,7 +140,7 @@ def close_undispatched(
 ) -> None:
     """Give a result to a call that is not dispatched. It is a step in the log all the same, so every call shows."""
     named = describe(change, call_id)
-    if change.turn.calls[call_id].may_have_acted:
+    if (call := change.turn.calls[call_id]).may_have_acted or (call.question_rounds and call.effect != "read"):
         text = f"{text} {EARLIER_TRY}"
     step = StepFields(step=change.next_step_id(), kind="tool_call", call=call_id, tool=named["tool"])
     change.emit(StepStarted(**step, arguments=named["arguments"]))
@@ -225,35 +242,42 @@ def settle(
 
 
 def record_late(
-    change: Change, call_id: str, tool: str, claim: Claim, outcome: Outcome, *, is_trusted: bool = True
+    change: Change, call_id: str, tool: str, claim: Claim, outcome: Outcome, *, is_trusted: bool = True, by: str = ""
 ) -> None:
-    """Record the outcome of a write that finished after it was given up for lost.
+    """Record the outcome of a call that finished after it was given up. With `by`, a `complete` command gave it.
 
     The outcome becomes the call's result if it `is_trusted` and the call has no result yet.
     """
-    mark = f"late:{claim.token}"
-    if mark in change.state.applied:
+    if by:
+        change.head.cut_off.pop(call_id, None)
+    elif (mark := f"late:{claim.token}") in change.state.applied:
         return
-    change.state.applied += (mark,)
+    else:
+        change.state.applied += (mark,)
     call = change.state.calls.get(call_id)
     status: StepStatus = "failed" if outcome.is_error else "completed"
     if not is_trusted:
         status = "uncertain"
     change.emit(
-        OutcomeLate(step=claim.step, call=call_id, tool=tool, status=status, worker=claim.worker, **outcome.shown())
+        OutcomeLate(
+            step=claim.step, call=call_id, tool=tool, status=status, worker=claim.worker, by=by, **outcome.shown()
+        )
     )
     if not is_trusted:
         return
     if call is None or call.uncertainty is None or call.uncertainty.receipt.token != claim.token:
         change.head.position.has_cut_output |= outcome.is_cut
-        spec = change.spec.tool(tool)
+        spec = change.spec.tool(tool) if change.head.turn or change.current else None
         returns = spec.returns if spec else "public"
         change.raise_taint(CONVERSATION, highest(returns, outcome.taint))
+        text = text_of(outcome.content)
         change.head.notes.append(
             f"[The earlier {tool} call {call_id}, which had been given up for lost, has now {status}. "
-            f"This is what the tool returned:]\n{clip(text_of(outcome.content), 4000)}"
+            f"This is what the tool returned:]\n{text if by else clip(text, 4000)}"
         )
-    elif call.state == "ready":  # Someone chose to retry, and the second dispatch can still be spared.
+    elif call.state in ("ready", "asking"):  # It is to be tried again, and can still be spared that.
+        if call.state == "asking":
+            change.emit(InputResolved(kind="approval", call=call_id, tool=call.tool, decision="withdrawn"))
         set_result(change, call_id, outcome)
     else:
         settle(change, call_id, "failed" if outcome.is_error else "done", outcome, by="its late outcome")

@@ -5,10 +5,11 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from outlast.core.assignment import FIRST_MESSAGE, Amounts, Use
-from outlast.core.base import Editable, Value, stored_as
-from outlast.core.commands import OnlyOwnFields, StoredCommand
+from outlast.core.base import AsText, Editable, Value, stored_as
+from outlast.core.commands import Complete, OnlyOwnFields, StoredCommand
 from outlast.core.content import Usage
-from outlast.core.events import Partial, Pending, TurnStatus
+from outlast.core.events import Partial, Pending, TurnStatus, Waiting, timestamp
+from outlast.core.forms import Form
 from outlast.core.harness.state import HarnessTurn
 from outlast.core.reasons import Reason
 from outlast.core.record import RunRecord
@@ -19,6 +20,8 @@ WorkKind = Literal["model_call", "compaction", "tool_call", "recovery", "gate", 
 """A `gate` is the I/O that a stage needs: an edge's command, or the files that it fans out over."""
 MAX_LOSSES = 10
 """Work that loses this many workers may well be what kills them."""
+BACKOFF = "backoff"
+"""The key of the timer that holds back the next model call."""
 
 
 class Claim(Value):
@@ -49,6 +52,49 @@ class Uncertainty(Value):
     partial: Partial | None = None
     over: bool = False
     """The dispatch can no longer act: it returned, or its worker is proven dead."""
+    is_deferred: bool = False
+    """The tool handed the work to something else, which may go on whatever becomes of its worker."""
+
+
+class Timer(Value):
+    """The clock of one wait."""
+
+    since_ms: int
+    until_ms: int = 0
+    """The wait's deadline, or 0 if it has none."""
+    why: str = ""
+
+    @property
+    def deadline(self) -> str | None:
+        return timestamp(self.until_ms) if self.until_ms else None
+
+    def waited_ms(self, now_ms: int) -> int:
+        return max(now_ms - self.since_ms, 0)
+
+
+class Edit(Editable):
+    """An approver's change to a call's arguments, until a worker has checked it."""
+
+    command: str
+    before: str = ""
+    """With `preview` and `file_state`, how the call was asked about, in case the edit is refused."""
+    preview: str = ""
+    file_state: str = ""
+
+
+class Elicitation(Editable):
+    """The questions that an MCP server has asked about a call, by the server's own keys."""
+
+    forms: dict[str, Form] = Field(default_factory=dict)
+    answers: dict[str, str] = Field(default_factory=dict)
+    """Each as JSON, in the protocol's form."""
+    state: str | None = None
+    """The server's own text, which it wants back with the answers."""
+    is_live: bool = False
+
+    @property
+    def unanswered(self) -> list[str]:
+        return sorted(self.forms.keys() - self.answers.keys())
 
 
 class Stop(Value):
@@ -83,7 +129,7 @@ class Call(Editable):
     """A tool call with no result yet. Its arguments are in the conversation."""
 
     tool: str
-    state: Literal["asking", "ready", "checking", "uncertain", "question", "child"] = "ready"
+    state: Literal["asking", "ready", "checking", "uncertain", "question", "child", "sleeping", "deferred"] = "ready"
     """`asking` waits for approval. `checking` is uncertain, and waits for the tool's `reconcile` function."""
     effect: Effect = "write"
     can_reconcile: bool = False
@@ -106,7 +152,9 @@ class Call(Editable):
     returns: Taint = "public"
     """The taint of its result, according to the worker that dispatched it."""
     arguments: str = ""
-    """The arguments to use in place of the model's, if a hook has changed them."""
+    """The arguments to use in place of the model's, if a hook or an approver has changed them."""
+    edit: Edit | None = None
+    is_edited: bool = False
     failures: int = 0
     losses: int = 0
     """Dispatches whose workers died."""
@@ -118,6 +166,17 @@ class Call(Editable):
     """The tool's own check found that it had no effect."""
     not_before_ms: int = 0
     uncertainty: Annotated[Uncertainty | None, stored_as("doubt")] = None
+    step: str = ""
+    """The open step of a sleep."""
+    may_defer: bool = False
+    """It has been dispatched to a tool of the user's, so `complete` can give its result."""
+    receipt: Receipt | None = None
+    """The open step of a deferred call."""
+    is_by_client: bool = False
+    early_result: Complete | None = None
+    """A result that came before the tool had returned."""
+    elicitation: Elicitation | None = None
+    question_rounds: int = 0
 
     @property
     def was_cut_off(self) -> bool:
@@ -148,8 +207,9 @@ class Child(Editable):
     asks_for_share: str = ""
     last_share: str = ""
     """With `asks_for_share`, the ids of its request that is open, and of the one that was answered last."""
-    requests: dict[str, Pending] = Field(default_factory=dict)
+    requests: dict[str, AsText[Pending]] = Field(default_factory=dict)
     """What it waits for a person to decide. They are keyed, so that a checkpoint stores only those that change."""
+    waits: dict[str, AsText[Waiting]] = Field(default_factory=dict)
     format_1_requests: Annotated[list[Pending], stored_as("pending")] = Field(default_factory=list)
     outbox: list[Annotated[StoredCommand, OnlyOwnFields]] = Field(default_factory=list)
     """Commands that are yet to be put in its inbox."""
@@ -258,6 +318,8 @@ class OpenWork(Editable):
 
     requests: dict[str, int] = Field(default_factory=dict)
     """For each open request, by its `call`: the `seq` of the event that made it."""
+    timers: dict[str, Timer] = Field(default_factory=dict)
+    """By `call`: one for each wait for a time or a result, and for each request that has a deadline."""
     children: dict[str, Child] = Field(default_factory=dict)
     steps: dict[str, Step] = Field(default_factory=dict)
     """The open steps by ticket, the number under which the workflow knows a step."""

@@ -26,8 +26,8 @@ def _report(bindings: Bindings) -> dict[str, Any]:
         {"name": each.name, "effect": each.effect, "approval": _approval(bindings, each.name, "")}
         for each in spec.tools
     ]
-    if spec.ask_user:
-        tools.append({"name": "ask_user", "effect": "read", "approval": "allow"})
+    own = {"ask_user": spec.ask_user, "sleep": spec.sleep}
+    tools += [{"name": name, "effect": "read", "approval": "allow"} for name, has_it in own.items() if has_it]
     return {
         "agent": spec.name,
         "models": [each.name for each in spec.models],

@@ -41,7 +41,13 @@ def read_child(store: Store, child: Child) -> ChildStatus | None:
         if not seen.summary.is_terminal:
             has_taken_stop = bool(child.stopped_by) and not child.outbox and not seen.unapplied
             goes_on = has_taken_stop and not _is_stopping(stored.checkpoints.load_at(seen.version).state)
-            return ChildStatus(seen.version, seen.summary.pending, assignment.used, has_outlived_stop=goes_on)
+            return ChildStatus(
+                seen.version,
+                seen.summary.pending,
+                assignment.used,
+                waiting=seen.summary.waiting,
+                has_outlived_stop=goes_on,
+            )
         state = stored.checkpoints.load_at(seen.version).state
     except DamagedError as error:
         return _give_up(stored, child, str(error))

@@ -52,7 +52,7 @@ class StoredRun:
     @classmethod
     def create(cls, store: Store, record: RunRecord) -> "StoredRun":
         """Create a run and return it, or return the run that already has this record's id."""
-        stored = cls(store, _first(store, RECORDS + record.run, record))
+        stored = cls(store, first_stored(store, RECORDS + record.run, record))
         if stored.record == record:  # Also when the store made it at a first try, and said no to the second.
             stored.checkpoints.listing.open_at(1)
         return stored
@@ -139,11 +139,11 @@ class StoredRun:
         return Sent.model_validate_json(unseal(key, sealed)) if sealed else None
 
     def first_sent(self, command_id: str, sent: Sent) -> Sent:
-        return _first(self.store, self._key("sent", command_id), sent)
+        return first_stored(self.store, self._key("sent", command_id), sent)
 
     def first_answer(self, request: str, answer: StoredAnswer) -> StoredAnswer:
         """Make `answer` the one answer to a request, unless it has one. Returns whichever stands."""
-        return _first(self.store, self._key("answer", request), answer)
+        return first_stored(self.store, self._key("answer", request), answer)
 
     def drop_answer(self, request: str) -> None:
         self.store.delete([self._key("answer", request)])
@@ -203,7 +203,7 @@ class StoredRun:
         self.store.delete(self.store.keys(self._key("partial", step, "")))
 
 
-def _first(store: Store, key: str, value: V) -> V:
+def first_stored(store: Store, key: str, value: V) -> V:
     """Store `value` unless the key is taken, and return whichever the store then holds."""
     if store.create(key, seal(value.dump())):
         return value

@@ -1,12 +1,17 @@
 """How a run stands according to the store alone, counting the commands that no worker has applied yet."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from outlast.core.commands import Command
-from outlast.core.lifecycle import after_commands, moves_by_itself
+from outlast.core.commands import Command, Send, Withdraw
+from outlast.core.events import LoggedMessage, ScheduledMessage, timestamp
+from outlast.core.lifecycle import after_commands, answered_by
 from outlast.core.progress import Snapshot, finished
-from outlast.core.summary import Summary, summarise
+from outlast.core.summary import MAX_UNREAD, Summary, summarise
+from outlast.core.text import clip
+from outlast.core.waits import BRIEF_CHARS
 from outlast.store.journal import now_ms
+from outlast.store.results import still_waiting
 from outlast.store.runs import StoredRun
 
 
@@ -24,20 +29,50 @@ def read_status(stored: StoredRun, *, whole: bool = False) -> StoredStatus:
     """Return a run's status. With `whole`, load its state if the summary has clipped anything."""
     # The inbox comes first: a command that leaves it meanwhile is then in the checkpoint that is read second.
     commands = stored.commands()
+    known = [each for each in commands if isinstance(each, Command)]
     newest = stored.checkpoints.newest()
     if newest is None:
-        return StoredStatus(Summary(state="starting"), 0, stored.record.created_at_ms, len(commands))
+        summary = counting_commands(stored, Summary(state="starting"), known)
+        return StoredStatus(summary, 0, stored.record.created_at_ms, len(commands))
     header = newest.header
     summary = header.summary
     if summary.unlisted or (whole and summary.is_brief):
         summary = summarise(stored.checkpoints.load_at(header.version).state, brief=not whole)
-    if known := [each for each in commands if isinstance(each, Command)]:
-        state, pending = after_commands(summary.state, summary.pending, known)
-        ending = {} if state == summary.state else {"result": None, "error": None}
-        summary = summary.model_copy(update={"state": state, "pending": pending, **ending})
+    summary = counting_commands(stored, summary, known)
     last_step = None
-    if not moves_by_itself(summary.state, summary.pending):
+    if not summary.moves_by_itself:
         ends = [event for event in newest.events(stored.record) if event.type == "step.ended"]
         if ends:
             last_step = finished(ends[-1], header.at_ms, now_ms())
     return StoredStatus(summary, header.version, header.at_ms, len(commands), last_step)
+
+
+def counting_commands(stored: StoredRun, summary: Summary, commands: Sequence[Command]) -> Summary:
+    """Return the summary as it will be once the accepted commands and results have been applied."""
+    if summary.waiting:
+        waiting = still_waiting(stored, summary.waiting)
+        is_answered = summary.state == "waiting_result" and all(each.kind != "result" for each in waiting)
+        summary = summary.model_copy(update={"waiting": waiting, "state": "running" if is_answered else summary.state})
+    if not commands:
+        return summary
+    state, pending = after_commands(summary.state, summary.pending, commands)
+    scheduled = {each.id: each for each in summary.scheduled}
+    unread = {each.command: each for each in summary.unread}
+    for command in commands:
+        if isinstance(command, Withdraw):
+            scheduled.pop(command.message, None)
+        elif isinstance(command, Send) and not answered_by(command, summary.pending):
+            text = clip(command.text, BRIEF_CHARS)
+            if command.at:
+                scheduled.setdefault(
+                    command.id, ScheduledMessage(id=command.id, at=timestamp(command.at), text=text, by=command.by)
+                )
+            else:
+                unread.setdefault(command.id, LoggedMessage(command=command.id, text=text, by=command.by))
+    changed = {
+        "state": state,
+        "pending": pending,
+        "scheduled": tuple(sorted(scheduled.values(), key=lambda each: each.at)),
+        "unread": tuple(unread.values())[-MAX_UNREAD:],
+    }
+    return summary.model_copy(update=changed | ({} if state == summary.state else {"result": None, "error": None}))

@@ -37,6 +37,8 @@ REASON = "outlast.reason"
 DETAIL = "outlast.detail"
 BY = "outlast.by"
 STATE = "outlast.state"
+WAIT = "outlast.wait.kind"
+DEADLINE = "outlast.wait.deadline"
 
 MODEL_INPUT_TOKENS = "gen_ai.client.inference.operation.input_tokens"
 MODEL_OUTPUT_TOKENS = "gen_ai.client.inference.operation.output_tokens"

@@ -1,11 +1,11 @@
-"""Reading a stored change: which turns and steps it ended, and what is to be said of each. No OpenTelemetry here."""
+"""The turns, steps and waits that a stored change ended, and what is to be said of each. No OpenTelemetry here."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from outlast.core.change import Change
-from outlast.core.events import Event, StepEnded, TurnEnded
+from outlast.core.events import Event, InputResolved, StepEnded, TurnEnded, WaitEnded
 from outlast.core.reasons import WORKER_REASONS, Reason
 from outlast.core.record import RunRecord
 from outlast.core.spec import AgentSpec
@@ -22,7 +22,7 @@ _DELIBERATE = (Reason.DENIED, Reason.POLICY, Reason.INTERRUPTED, Reason.CANCELLE
 @dataclass(frozen=True)
 class End:
     record: RunRecord
-    event: TurnEnded | StepEnded
+    event: TurnEnded | StepEnded | WaitEnded | InputResolved
     traceparent: str
     name: str
     end_ms: int
@@ -47,10 +47,19 @@ def turn_attributes(record: RunRecord, turn: int) -> Attributes:
     }
 
 
+def is_an_end(event: Event) -> bool:
+    """Of the waits for a person, only one that has a deadline is timed."""
+    return isinstance(event, TurnEnded | StepEnded | WaitEnded) or (
+        event.type == "input.resolved" and bool(event.deadline)
+    )
+
+
 def ends_in(
     record: RunRecord, change: Change, events: Sequence[Event], spec_of: Callable[[str], AgentSpec], shown: Disclosure
 ) -> Iterator[End]:
     for event in events:
+        if isinstance(event, WaitEnded | InputResolved) and is_an_end(event) and event.turn in change.turns:
+            yield _wait(record, change, event, shown)
         if not isinstance(event, TurnEnded | StepEnded):
             continue
         assert event.turn is not None
@@ -65,6 +74,21 @@ def ends_in(
         if shown == "content":
             attributes |= content.of(change, event)
         yield End(record, event, turn.traceparent, name, change.now_ms, attributes)
+
+
+def _wait(record: RunRecord, change: Change, event: WaitEnded | InputResolved, shown: Disclosure) -> End:
+    assert event.turn is not None
+    given = {
+        names.WAIT: event.kind,
+        names.DEADLINE: event.deadline,
+        names.STATUS: event.status if isinstance(event, WaitEnded) else event.decision,
+        names.TOOL: event.tool,
+        names.CALL: event.tool and event.call,
+        names.BY: None if shown == "private" else event.by,
+    }
+    attributes = turn_attributes(record, event.turn) | {name: value for name, value in given.items() if value}
+    del attributes[names.OPERATION]
+    return End(record, event, change.turns[event.turn].traceparent, f"wait {event.kind}", change.now_ms, attributes)
 
 
 def _turn(change: Change, number: int) -> Turn:

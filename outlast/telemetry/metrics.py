@@ -45,6 +45,8 @@ class Metrics:
         if event.type == "turn.ended":
             self._turn_time.record(seconds, by(names.STATUS, names.ERROR_TYPE))
             return
+        if event.type != "step.ended":
+            return
         if names.WORKER in end.attributes:  # A call that was refused took no time.
             self._step_time.record(
                 seconds, by(names.OPERATION, names.TOOL, names.MODEL, names.STATUS, names.ERROR_TYPE)

@@ -17,7 +17,7 @@ from outlast.core.spec import AgentSpec
 from outlast.core.state import State
 from outlast.store.runs import StoredRun
 from outlast.telemetry import providers
-from outlast.telemetry.ends import Disclosure, ends_in
+from outlast.telemetry.ends import Disclosure, ends_in, is_an_end
 from outlast.telemetry.metrics import Metrics
 from outlast.telemetry.settings import is_wanted, wants_content
 from outlast.telemetry.spans import OpenSpan, Spans
@@ -46,7 +46,7 @@ class Recorder:
     def observe(self, stored: StoredRun, change: Change, events: Sequence[Event]) -> None:
         if self._changes.qsize() >= MAX_WAITING_CHANGES:
             self._warn_once("Telemetry is being dropped, because a span processor is too slow. Use a batching one.")
-        elif any(event.type in ("step.ended", "turn.ended") for event in events):
+        elif any(is_an_end(event) for event in events):
             self._changes.put((stored, change, events))
 
     def step_span(self, record: RunRecord, state: State, step: str) -> OpenSpan | None:

@@ -63,18 +63,18 @@ class Spans:
         if not own.trace_flags.sampled:
             return
         kind = SpanKind.INTERNAL
-        if event.type == "step.ended":
+        if event.type != "turn.ended":
             if event.kind in ("model_call", "compaction"):
                 kind = SpanKind.CLIENT
             parent = trace.set_span_in_context(NonRecordingSpan(own), Context())
-            own = _step(own, end.record, event.step)
+            own = _step(own, end.record, event.step if event.type == "step.ended" else f"wait {event.seq}")
         # The API has no way to choose an id. A copy has the provider's processors and limits, and leaves it as it is.
         tracer = copy.copy(self._tracer)
         tracer.id_generator = _FixedIds(own)
         start_ms = end.end_ms - (event.duration_ms or 0)
         span = tracer.start_span(end.name, parent, kind, end.attributes, start_time=start_ms * _NS_PER_MS)
-        if names.ERROR_TYPE in end.attributes:
-            span.set_status(StatusCode.ERROR, f"{event.status}: {event.reason}")
+        if error := end.attributes.get(names.ERROR_TYPE):
+            span.set_status(StatusCode.ERROR, f"{end.attributes[names.STATUS]}: {error}")
         span.end(end.end_ms * _NS_PER_MS)
 
     def _turn(self, record: RunRecord, turn: int, caller: Context) -> SpanContext:

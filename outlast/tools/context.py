@@ -1,12 +1,21 @@
 """What a running tool is given, and what it may raise or report."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Generic, Protocol
 
+from pydantic import TypeAdapter, ValidationError
 from typing_extensions import TypeVar
+
+from outlast.core.commands import first_problem
+from outlast.core.deferred import Deferred
+from outlast.core.forms import Form
+from outlast.core.times import Delay
+from outlast.core.turn import Elicitation
+from outlast.errors import UsageError
 
 Deps = TypeVar("Deps", default=Any)
 
@@ -60,6 +69,32 @@ class ToolContext(Generic[Deps]):
     """The names and patterns of the variables that the agent gives its commands."""
     _before: Any = field(default=None, repr=False)
     """While reconciling, and in a call that a person approved: what the tool's `before` hook put in the receipt."""
+    call: str = ""
+    """The call's id, which `complete` takes together with `run_id`."""
+    _callback_url: str = field(default="", repr=False)
+    _answered: Elicitation | None = field(default=None, repr=False)
+    """For an MCP tool: the questions that its server last asked, with their answers."""
+    _ask: Callable[[Form], Awaitable[dict[str, Any]]] | None = field(default=None, repr=False)
+    """For an MCP tool: asks a person while the call stays open."""
+
+    @property
+    def callback_url(self) -> str:
+        """An address to which another system can post this call's result. It is good for this call alone."""
+        if not self._callback_url:
+            raise UsageError(
+                "`ctx.callback_url` needs the address of Outlast's HTTP API. Set OUTLAST_PUBLIC_URL for the worker."
+            )
+        return self._callback_url
+
+    def defer(self, timeout: float | str | timedelta | None = None) -> Deferred:
+        """Return this from a tool whose result comes later, through `complete` or `callback_url`.
+
+        Until then the call holds no worker. If no result has come after `timeout`, a `write` is uncertain.
+        """
+        try:
+            return Deferred(None if timeout is None else TypeAdapter(Delay).validate_python(timeout))
+        except ValidationError as error:
+            raise UsageError(f"The `timeout` of `ctx.defer` is wrong: {first_problem(error)}.") from None
 
     def progress(self, current: float, total: float | None = None, units: str = "items") -> None:
         """Say how much is done. A call advances only while `current` grows."""

@@ -15,9 +15,11 @@ from typing import Any, Generic, Literal, cast, get_args, overload
 from typing_extensions import ParamSpec, TypeVar
 
 from outlast.core.content import Content
+from outlast.core.deferred import Deferred
 from outlast.core.settings import Taint, parse_duration
 from outlast.core.spec import Effect, Policy, ToolSpec
 from outlast.core.text import clean, clean_json
+from outlast.core.turn import Elicitation
 from outlast.errors import UsageError
 from outlast.tools.cautions import Caution
 from outlast.tools.context import Done, NotDone, ToolContext
@@ -33,6 +35,7 @@ R = TypeVar("R", default=Any)
 Duration = float | str | timedelta
 Hook = Callable[..., Any]
 OnTaint = Literal["ask", "deny"]
+Returned = tuple[Content, ...] | Deferred | Elicitation
 
 _log = logging.getLogger("outlast.tools")
 
@@ -55,6 +58,7 @@ class Tool(Generic[P, R]):
         max_taint: Taint = "private",
         on_taint: OnTaint = "ask",
         formerly: str | Sequence[str] = (),
+        by_client: bool = False,
         caution: Hook | None = None,
         before: Hook | None = None,
         preview: Hook | None = None,
@@ -82,6 +86,7 @@ class Tool(Generic[P, R]):
         self.stall_after_s = self._seconds("stall_after", stall_after)
         self.blocking = not is_async(function)
         self.formerly = (formerly,) if isinstance(formerly, str) else tuple(formerly)
+        self.by_client = by_client
         self.builtin = builtin
         self.times_itself = times_itself
         self.can_reconcile = reconcile is not None
@@ -148,12 +153,14 @@ class Tool(Generic[P, R]):
         """Return the function's keyword arguments, with defaults. Raises ToolError saying what to change."""
         return self._signature.validate(arguments)
 
-    async def call(self, ctx: ToolContext, kwargs: Mapping[str, Any]) -> tuple[Content, ...]:
-        """Call the function, and return its result as content.
+    async def call(self, ctx: ToolContext, kwargs: Mapping[str, Any]) -> Returned:
+        """Call the function, and return its result as content, unless that comes later.
 
         Cancelling this does not stop a sync function: its thread runs on.
         """
         value = await invoke(self._function, ctx, kwargs)
+        if isinstance(value, Deferred):
+            return value
         # Converting a lazy result, such as a generator, runs more of the tool's blocking code.
         return await in_thread(lambda: to_content(value)) if self.blocking else to_content(value)
 
@@ -235,6 +242,7 @@ def tool(
     max_taint: Taint = "private",
     on_taint: OnTaint = "ask",
     formerly: str | Sequence[str] = (),
+    by_client: bool = False,
 ) -> Tool[P, R]: ...
 @overload
 def tool(
@@ -250,6 +258,7 @@ def tool(
     max_taint: Taint = "private",
     on_taint: OnTaint = "ask",
     formerly: str | Sequence[str] = (),
+    by_client: bool = False,
 ) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def tool(
     function: Callable[..., Any] | None = None,
@@ -266,6 +275,7 @@ def tool(
     max_taint: Taint = "private",
     on_taint: OnTaint = "ask",
     formerly: str | Sequence[str] = (),
+    by_client: bool = False,
 ) -> Any:
     """Make a sync or async function a tool. Its signature and docstring tell the model how to call it.
 
@@ -282,6 +292,8 @@ def tool(
         max_taint: The highest taint that the run may have seen when it calls the tool.
         on_taint: Above that, `ask` a person or `deny` the call.
         formerly: Its earlier name, or several, so that turns which began before a rename can still call it.
+        by_client: The function is never called. The run waits, for up to `timeout`, until a client has carried the
+            call out and gives its result to `complete`.
     """
     # String annotations may name types that are local to the code that defines the tool.
     caller = sys._getframe(1)
@@ -302,6 +314,7 @@ def tool(
             max_taint=max_taint,
             on_taint=on_taint,
             formerly=formerly,
+            by_client=by_client,
             scope=scope if defined_here else None,
         )
 

@@ -7,16 +7,18 @@ from contextlib import asynccontextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from fastapi import APIRouter, FastAPI, Request
 from starlette.exceptions import HTTPException
 
 from outlast.client import Client
 from outlast.errors import UsageError
+from outlast.public_url import read_public_url
 from outlast.web import pages
 from outlast.web.auth import GuardedRoute, HostOriginMiddleware, checked_hosts, checked_origins
 from outlast.web.errors import Json, answer
-from outlast.web.routes import checkpoints, commands, runs, stream
+from outlast.web.routes import callbacks, checkpoints, commands, runs, stream
 from outlast.web.schemas import Failure
 from outlast.web.site import Site
 from outlast.web.tokens import load_tokens
@@ -44,12 +46,13 @@ def create_app(
         client: From `Client.connect()` or `local()`. By default the app makes its own at the first request.
         token: Stands in for OUTLAST_TOKEN. With neither, one is made and kept in the home.
         read_token: Stands in for OUTLAST_READ_TOKEN. With neither, it is derived from the full token.
-        hosts: Names to answer to besides loopback's. `*` is any.
+        hosts: Names to answer to besides loopback's and that of OUTLAST_PUBLIC_URL. `*` is any.
         origins: Other sites whose pages may call the API, such as `https://app.example.com`.
         workspace_root: Lets callers choose a run's workspace, inside this folder.
         temporal_ui: The address of a cluster's Web UI, for links. Stands in for OUTLAST_TEMPORAL_UI.
     """
-    allowed = checked_hosts(hosts), checked_origins(origins)
+    public_hosts = checked_hosts(filter(None, [urlsplit(read_public_url()).netloc]))
+    allowed = checked_hosts(hosts) | public_hosts, checked_origins(origins)
     if workspace_root is not None and not os.fspath(workspace_root).strip():  # It would mean the current folder.
         raise UsageError("`workspace_root` is empty. Give it a value, or leave it out.")
     root = None if workspace_root is None else Path(os.path.realpath(os.path.expanduser(workspace_root)))
@@ -76,7 +79,7 @@ def create_app(
     )
     app.state.site = site
     app.add_middleware(HostOriginMiddleware, *allowed)
-    for router in (_about, runs.router, stream.router, commands.router, checkpoints.router):
+    for router in (_about, runs.router, stream.router, commands.router, callbacks.router, checkpoints.router):
         app.include_router(router)
     return app
 

@@ -142,6 +142,20 @@ def _check_query(request: Request, takes: list[str]) -> None:
             raise UsageError(f"`{one_line(name, 60)}` in the query is unknown. This route takes {known}.")
 
 
+async def read_body(request: Request, max_bytes: int) -> bytes:
+    too_large = RefusalError(
+        "too_large", f"A body may hold {max_bytes // MIB} MiB. Put the content in the workspace and name it."
+    )
+    declared, data = request.headers.get("content-length", ""), bytearray()
+    if declared.isdecimal() and int(declared[:20]) > max_bytes:
+        raise too_large
+    async for chunk in request.stream():
+        data += chunk
+        if len(data) > max_bytes:
+            raise too_large
+    return bytes(data)
+
+
 class _JsonRequest(Request):
     """A request whose body is read as JSON whatever type it claims, so that `curl -d` works.
 
@@ -152,16 +166,7 @@ class _JsonRequest(Request):
 
     @classmethod
     async def read(cls, request: Request) -> "_JsonRequest":
-        too_large = RefusalError(
-            "too_large", f"A body may hold {MAX_BODY_BYTES // MIB} MiB. Put the content in the workspace and name it."
-        )
-        declared, data = request.headers.get("content-length", ""), bytearray()
-        if declared.isdecimal() and int(declared[:20]) > MAX_BODY_BYTES:
-            raise too_large
-        async for chunk in request.stream():
-            data += chunk
-            if len(data) > MAX_BODY_BYTES:
-                raise too_large
+        data = await read_body(request, MAX_BODY_BYTES)
         others = [each for each in request.scope["headers"] if each[0] != b"content-type"]
         made = cls({**request.scope, "headers": [*others, (b"content-type", b"application/json")]}, request.receive)
         try:

@@ -4,12 +4,13 @@ import base64
 import re
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator
 
 from outlast.client import Status
 from outlast.core.base import ID_PATTERN
 from outlast.core.content import File, Image
 from outlast.core.settings import AnyCase
+from outlast.core.times import epoch_ms
 from outlast.errors import UsageError
 
 T = TypeVar("T")
@@ -70,6 +71,19 @@ class Reasoned(_Signed):
 class _Message(_Shape):
     message: str = ""
     attachments: list[Attachment] = Field(default=[], max_length=1000)
+    at: Short | None = None
+    """Schedules the message for this time, in ISO 8601 with an offset from UTC."""
+    delay: Annotated[float, Field(gt=0)] | Short | None = None
+    """Schedules the message for this long from now: seconds, or text such as `3d`."""
+    withdraw_calls: bool = False
+    """Do not run the calls that wait for an approval or an answer, so that the model reads this first."""
+
+    @field_validator("at")
+    @classmethod
+    def _has_an_offset(cls, at: str | None) -> str | None:
+        if at is not None:
+            epoch_ms(at)
+        return at
 
 
 class Start(_Message, _Signed):
@@ -103,6 +117,21 @@ class Deny(Reasoned):
 class Approve(Deny):
     always: bool = False
     """Also allow this tool's later calls in this run."""
+    arguments: dict[str, Any] | None = None
+    """Run the call with these in place of all of the model's."""
+
+
+class Complete(Reasoned):
+    call: Short
+    """As `deferred` names it."""
+    result: Any = None
+    """Text, or any other JSON."""
+    failed: bool = False
+
+
+class Withdraw(Reasoned):
+    message: Short
+    """The `id` of a message in `scheduled`."""
 
 
 class Resolve(Deny):

@@ -21,6 +21,7 @@ from outlast.activities.config import WorkerConfig
 from outlast.activities.host import Host
 from outlast.activities.job import Job
 from outlast.activities.loop_task import containing_exits
+from outlast.activities.system import System
 from outlast.agent import Agent
 from outlast.connection import Address, connect
 from outlast.core.progress import Report, duration
@@ -31,6 +32,7 @@ from outlast.errors import OutlastError, UsageError
 from outlast.home import home
 from outlast.incarnations import Incarnation
 from outlast.names import queue_of
+from outlast.public_url import read_public_url
 from outlast.store.base import open_store
 from outlast.telemetry.logs import stamping_records
 from outlast.telemetry.observe import Telemetry
@@ -62,6 +64,7 @@ class Worker:
         cache_mb: The most to keep of conversations that no step is using. By default, OUTLAST_WORKER_CACHE_MB or 128.
         workspace_root: A folder that every run's workspace must be in. By default, OUTLAST_WORKSPACE_ROOT or none.
         health: A port or HOST:PORT for /healthz, /readyz and /metrics. By default, OUTLAST_HEALTH or none.
+        public_url: Where other systems reach the HTTP API, for `ctx.callback_url`. By default, OUTLAST_PUBLIC_URL.
     """
 
     _read_settings = staticmethod(read_settings)
@@ -79,6 +82,7 @@ class Worker:
         cache_mb: int | None = None,
         workspace_root: str | os.PathLike[str] | None = None,
         health: int | str | None = None,
+        public_url: str | None = None,
     ) -> None:
         if not all(isinstance(agent, Agent) for agent in agents):
             raise UsageError("A worker takes `Agent` objects. Load a file with `Agent.from_file(path)`.")
@@ -93,6 +97,8 @@ class Worker:
         self._first = [(task_queue or queue_of(agent.name), agent) for agent in agents]
         self._deps, self._address, self._store_url = deps, address, store
         self._settings = self._read_settings(slots, cache_mb, workspace_root, health)
+        self._public_url = read_public_url(public_url)
+        self._system: System = RealSystem()
         self._webhook = configured_target()
         self._interceptors: Sequence[Interceptor] = ()
         self._home: Path | None = None
@@ -182,8 +188,9 @@ class Worker:
             slots=settings.slots,
             cache_bytes=settings.cache_bytes,
             workspace_root=settings.workspace_root,
+            public_url=self._public_url,
         )
-        host = Host(config, store, RealSystem(), FileLockLiveness(incarnation), guard, wake_workflow)
+        host = Host(config, store, self._system, FileLockLiveness(incarnation), guard, wake_workflow)
         host.observers.step_hook = self._tripwire
         closing.callback(
             lambda: incarnation.close(still_acting=bool(host.jobs.late_outcome_waiters or host.jobs.all()))

@@ -28,6 +28,7 @@ from outlast.workflows.scheduler import (
     Close,
     ContinueAsNew,
     Scheduler,
+    SetTimer,
     StartActivity,
     WaitForNews,
 )
@@ -51,6 +52,7 @@ class RunWorkflow:
         self._scheduler = Scheduler("") if is_request(start) else Scheduler(start["uid"], start.get("version"))
         self._activities: dict[int, Handle] = {}
         self._display = Display()
+        self._timer: asyncio.Task[None] | None = None
 
     @workflow.run
     async def run(self, start: Any = None) -> dict[str, Any]:
@@ -115,6 +117,15 @@ class RunWorkflow:
                     handle.cancel()
                     # Retrieve any exception, so that asyncio does not log it as unhandled.
                     handle.add_done_callback(lambda done: done.cancelled() or done.exception())
+                case SetTimer(at_ms, summary):
+                    if self._timer:
+                        self._timer.cancel()
+                    self._timer = asyncio.create_task(self._wake_at(at_ms, summary)) if at_ms else None
+
+    async def _wake_at(self, at_ms: int, summary: str) -> None:
+        if (left_ms := at_ms - workflow.time_ns() // 1_000_000) > 0:
+            await workflow.sleep(left_ms / 1000, summary=as_text(summary) or None)
+        self._scheduler.on_deadline()
 
     def _start_for_request(self, kind: str, argument: Any, summary: str) -> Handle:
         return _start_activity(kind, argument, summary, self._scheduler.cursor.heartbeat_timeout_s)

@@ -50,7 +50,15 @@ class AbandonActivity:
     id: int
 
 
-Action = StartActivity | CancelActivity | AbandonActivity
+@dataclass(frozen=True)
+class SetTimer:
+    """Replace the one timer for the run's deadlines. With an `at_ms` of 0, only cancel it."""
+
+    at_ms: int
+    summary: str
+
+
+Action = StartActivity | CancelActivity | AbandonActivity | SetTimer
 
 
 @dataclass(frozen=True)
@@ -111,6 +119,7 @@ class Scheduler:
         self._steps: dict[int, int] = {}
         """The id of each step's activity, by ticket."""
         self._activities_started = 0
+        self._timer_at_ms = 0
         self._children_to_notify: dict[str, ChildNotice] = {}
         self._parent = ""
         self._parent_knows = ("running", "", 0)
@@ -136,6 +145,10 @@ class Scheduler:
     def on_timeout(self) -> None:
         """Check on the children, since a child's signal or its whole workflow may have been lost."""
         self._needs_commit = self._revive_children = True
+
+    def on_deadline(self) -> None:
+        """Have a commit end the waits that are due. If it finds none, its cursor sets the timer again."""
+        self._needs_commit, self._timer_at_ms = True, 0
 
     @property
     def has_news(self) -> bool:
@@ -176,6 +189,9 @@ class Scheduler:
         actions: list[Action] = []
         for cursor in sorted(cursors, key=lambda cursor: cursor.version):
             actions += self._follow(cursor, history_is_long)
+        if cursors and self.cursor.wake_at_ms != self._timer_at_ms:
+            self._timer_at_ms = self.cursor.wake_at_ms
+            actions.append(SetTimer(self._timer_at_ms, self.cursor.waits_for))
         return actions
 
     def take_children_to_notify(self) -> list[ChildNotice]:

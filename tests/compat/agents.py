@@ -47,7 +47,17 @@ def pay_late() -> str:
     return "paid late"
 
 
+@tool
+def pay_later(ctx: ToolContext):
+    """Defer, with no deadline."""
+    ctx.deps.append("later")
+    return ctx.defer()
+
+
 PLAYS = {
+    "pay later": [call("pay_later")],
+    "nap": [call("sleep", duration="1s")],
+    "sleep": [call("sleep", duration="3000d")],
     "read": [[call("page"), call("page", size=100_000)]],
     "write": [call("write_file", path="notes.txt", content="first")],
     "pay": [call("pay", to="ann")],
@@ -99,7 +109,7 @@ def main_agent():
         model=ScriptedModel(play),
         prompt="Play along.",
         tools=[
-            *(page, hang, pay, pay_checked, pay_late, "write_file", "ask_user"),
+            *(page, hang, pay, pay_checked, pay_late, pay_later, "write_file", "ask_user", "sleep"),
             *(Agent(name=name, description=f"The {name} one.", **fields) for name, fields in helpers.items()),
         ],
         regions={"notes": {"kind": "pinned"}},
@@ -109,8 +119,14 @@ def main_agent():
 
 async def see_through(run):
     """Say yes to whatever the run waits for, until it has ended."""
+    if [each.arguments for each in (await run.status()).timers] == [{"duration": "3000d"}]:
+        await run.send("Again.")
     while not (status := await run.wait()).is_terminal:
         match (pending := next(iter(status.pending), None)) and pending.kind:
+            case None if status.deferred:
+                await run.complete(status.deferred[0].call, "paid later")
+            case None if status.scheduled:
+                await run.wait("ended")
             case None:
                 await run.resume()
             case "uncertain":

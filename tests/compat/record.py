@@ -21,9 +21,10 @@ from temporalio.client import WorkflowFailureError
 from outlast import Image, testing
 from outlast.names import WORKFLOW_TYPE
 from outlast.store.envelope import FORMAT, unseal
+from outlast.testing import rehearsal as rehearsal_module
 from outlast.webhook.target import Target
 from tests.compat.agents import gates, main_agent, see_through
-from tests.support.world import ROOT, until
+from tests.support.world import ROOT, until, until_state
 from tests.telemetry.collector import Collector
 
 RECORDED = Path(__file__).with_name("recorded")
@@ -112,6 +113,14 @@ class Stories:
         await see_through(self.client.run("forked"))
         await self.client.run("long").prune(3)
 
+    async def tell_of_waits(self):
+        await see_through(await self.begin("napped", "nap"))
+        run, _ = await self.blocked("deferred", "pay later")
+        await run.withdraw((await run.send("Again.", delay="1d")).command_id)
+        later = await run.send("Again.", delay=1)
+        await see_through(run)
+        await later.result()
+
     async def tell_of_a_parked_workflow(self):
         run, _ = await self.blocked("parked", "read")
         await self.temporal.get_workflow_handle(run.id).result()
@@ -127,6 +136,8 @@ class Stories:
         self.rehearsal.crash(at="pay")
         for play in ("pay", "write", "ask", "limit", "stages", "harness"):
             await self.blocked(f"open-{play}", play)
+        await self.blocked("open-deferred", "pay later")
+        await until_state(await self.begin("open-asleep", "sleep"), "waiting_timer")
         run, _ = await self.blocked("open-paused", "write")
         await run.pause()
         await run.wait()
@@ -199,12 +210,12 @@ async def record(folder):
 def notify(receiver):
     """A rehearsal's workers have no webhook, and its workflow must be recorded too."""
 
-    class Notifying(testing._CrashingWorker):
+    class Notifying(rehearsal_module._CrashingWorker):
         def __init__(self, *args):
             super().__init__(*args)
             self._webhook = Target(receiver.env["OTEL_EXPORTER_OTLP_ENDPOINT"], (bytes(16),))
 
-    testing._CrashingWorker = Notifying
+    rehearsal_module._CrashingWorker = Notifying
 
 
 def main(name=f"format-{FORMAT}"):

@@ -8,6 +8,7 @@ from pydantic import BaseModel, model_validator
 
 from outlast import Agent, ToolError
 from tests.simulation.model import Model
+from tests.simulation.outside import WAITING_TOOLS
 from tests.simulation.tools import WRITES, look
 
 EDITS = (
@@ -32,10 +33,14 @@ def _agent(world, chance, name, depth, edits):
     """Every choice is drawn whatever the edits are, so that an edit changes nothing else."""
     suffix = "_renamed" if depth and "rename sub-agents" in edits else ""
     fields = {"name": name + suffix, "description": "Does a task.", "recovery": _recovery(chance)}
+    if chance.random() < 0.35:
+        fields["deadlines"] = {"approval": 8, "question": "12s", "review": 10}
+        fields["deadlines"]["on_timeout"] = chance.choice(["deny", "interrupt"])
     if chance.random() < 0.12:
         return _with_harness(chance, fields)
     fields |= {"model": _models(world, chance), "limits": _limits(chance, depth), "regions": _regions(chance)}
     tools = [look, *(tool for tool in WRITES.values() if not (tool.name == "book" and "drop `book`" in edits))]
+    tools += ["sleep", *WAITING_TOOLS] if chance.random() < 0.6 else []
     tools += ["ask_user"] if chance.random() < 0.3 else []
     tools += ["read_file", "write_file"] if chance.random() < 0.2 else []
     if chance.random() < 0.03:
@@ -194,6 +199,8 @@ async def _hook(ctx, name, arguments):
     ctx.deps.run_user_code("hook")
     if name == "look" and arguments.get("size") == 3:
         raise ToolError("That size is not allowed.")
+    if arguments.get("note") == "for the hook":
+        return arguments | {"note": "from the hook"}
     return arguments | {"size": 4} if name == "look" and arguments.get("size") == 2 else None
 
 

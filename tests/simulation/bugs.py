@@ -11,11 +11,25 @@ from outlast.activities.host import Host
 from outlast.activities.job import Job
 from outlast.checkpoints import delete
 from outlast.client import commands, tree_status
-from outlast.core import budgets, command_handlers, fan_out, restore, steps, subagents, summary, tool_calls
+from outlast.core import (
+    answers,
+    approvals,
+    budgets,
+    command_handlers,
+    deferred,
+    fan_out,
+    messages,
+    restore,
+    steps,
+    subagents,
+    summary,
+    tool_calls,
+)
 from outlast.core.shares import Pool
-from outlast.store import children
+from outlast.store import children, results
 from outlast.store.checkpoints import Checkpoints
 from outlast.store.runs import StoredRun
+from outlast.workflows.scheduler import Scheduler
 
 
 class Edit(NamedTuple):
@@ -109,7 +123,22 @@ OTHERS = {
     ],
     "commands-out-of-order": [Edit(StoredRun.put_command, "last + 1", "-last - 1")],
 }
-BUGS = RACES | TREES | OTHERS
+WAITS = {
+    "timer-not-set": [Edit(Scheduler.on_results, "if cursors and self.cursor", "if False and self.cursor")],
+    "early-result-dropped": [Edit(deferred.complete, "call.early_result = command", "pass")],
+    "second-result-accepted": [
+        Edit(results.claim_result, "if first.command == command.id", "if True"),
+        Edit(results.who_completed, "if sealed else None", "if False else None"),
+    ],
+    "deferred-write-said-to-have-failed": [
+        Edit(deferred.give_up, 'if call.effect == "write":', "if False:"),
+        Edit(deferred.give_up, '" It may have acted, in whole or in part."', '" It had no effect."'),
+    ],
+    "edit-skips-the-rules": [Edit(approvals.approve, "call.ruled_by = call.approved_lines", "call.approved_lines")],
+    "scheduled-message-comes-at-once": [Edit(messages.schedule, "command.due_ms(change.now_ms)", "change.now_ms")],
+    "withdrawn-call-runs": [Edit(answers.withdraw_calls, "turn = change.turn", "return")],
+}
+BUGS = RACES | TREES | WAITS | OTHERS
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The invariants, held against every checkpoint as it lands, every effect as it happens, and the world at rest."""
 
 import json
+import math
 import re
 import traceback
 from collections import Counter
@@ -19,7 +20,8 @@ from tests.simulation.workers import current_attempt
 from tests.support.checker import check_log, check_pairing
 
 _LEAVE_IT = re.compile("not known what|anything that|It completed the task|earlier calls, which")
-MAX_HEADER_BYTES = 6000
+MAX_HEADER_BYTES = 8000
+MAX_LISTED_REQUESTS = 16
 MAX_KILLS_BY_ONE_STEP = 12
 
 
@@ -52,6 +54,14 @@ class RunLog:
     """By step, the attempt of an activity that claimed it."""
     approved: set = field(default_factory=set)
     asked: set = field(default_factory=set)
+    arguments: dict = field(default_factory=dict)
+    """By call, the arguments that a person was last shown, or gave."""
+    withdrawn: dict = field(default_factory=dict)
+    """By call that had been asked about, when a message that withdraws calls was acknowledged."""
+    scheduled: dict = field(default_factory=dict)
+    """By message, the time that it is for."""
+    results: dict = field(default_factory=dict)
+    """By call, the id and the text of the result that was acknowledged."""
     is_warned: bool = False
     """It has been told that another agent may have done all of its task."""
     is_taken_over: bool = False
@@ -107,7 +117,8 @@ class Checks:
         header, run = Header.model_validate_json(header_json), log.record.run
         log.version, log.summary = header.version, header.summary
         self.checkpoints += 1
-        self.require(len(header_json) < MAX_HEADER_BYTES, f"a checkpoint of {run} grows with the width of its tree")
+        is_small = len(header_json) < MAX_HEADER_BYTES and len(header.summary.pending) <= MAX_LISTED_REQUESTS
+        self.require(is_small, f"a checkpoint of {run} grows with the width of its tree")
         if b'"blob"' in delta_json or b'"spec"' in delta_json:
             self._check_references(log, Checkpoint(header, "", events_json, delta_json, 0, False))
         if b'"applied"' in delta_json or b'"extra_tokens"' in delta_json:
@@ -134,6 +145,8 @@ class Checks:
         world, run = self._world, log.record.run
         is_for_a_child = event.type == "input.resolved" and "/" in (event.call or "")
         for message in () if is_for_a_child else messages_in(event):
+            is_due = world.temporal.now_ms() >= log.scheduled.get(message.command, 0) - world.most_ahead_s * 1000 - 1
+            self.require(is_due, f"{message.command} reached {run} before its time")
             log.tasks += world.tasks_in(run, message.text)
             log.paths.update(paths_in_notes(message.text))
             log.is_warned |= bool(_LEAVE_IT.search(message.text))
@@ -177,6 +190,11 @@ class Checks:
                 use.tokens, use.largest_call = use.tokens + tokens, max(use.largest_call, tokens)
             case "input.requested" if event.kind == "approval":
                 log.asked.add(event.call)
+                log.arguments[event.call] = event.arguments
+            case "input.resolved" if event.arguments:
+                log.arguments[event.call] = event.arguments
+            case "wait.ended" if event.status == "due":
+                self.require(event.at >= event.deadline, f"the wait of {event.call} of {run} ended before its time")
             case "input.resolved" if event.by == "always":
                 self.require(log.has_always, f"{event.call} of {run} was approved by an `always` that nobody gave")
                 log.approved.add(event.call)
@@ -246,7 +264,17 @@ class Checks:
         log.dispatches[call] += 1
         self.require(log.dispatches[call] <= log.receipts[call], f"{run} dispatched {call} with no receipt of its own")
         self.require(call not in log.asked or call in log.approved, f"{run} dispatched {call}, which nobody approved")
+        is_withdrawn = log.receipts[call] == 1 and log.withdrawn.get(call, math.inf) < current_attempt.get().began_s
+        self.require(not is_withdrawn, f"{run} dispatched {call} after a message had withdrawn it")
         self._check_not_stopped(log, call)
+
+    def on_note(self, run, call, note):
+        approved = self.runs[run].arguments[call]["note"]
+        self.require(note == approved != "forbidden", f"{call} of {run} runs with {note!r}; {approved!r} was approved")
+
+    def on_completed(self, log, call, command, mark):
+        self.require(call not in log.results, f"two results for {call} of {log.record.run} were acknowledged")
+        log.results[call] = command, mark
 
     def on_harness_dispatch(self, run, path):
         self._world.say(f"the harness of {run} runs the command for {path}")
@@ -318,7 +346,11 @@ class Checks:
         assert state.version == log.version, f"the store has version {state.version}, and had {log.version}"
         read = [event for each in stored.checkpoints.between(0, log.version) for event in each.events(log.record)]
         assert read == log.events, "its log is not what was stored"
-        check_log(log.events)
+        check_log(log.events, messages=log.scheduled)
+        for command, mark in log.results.values():
+            is_logged = [e for e in log.events if e.type in ("step.ended", "outcome.late") and mark in (e.output or "")]
+            has_failed = [e for e in log.events if e.type == "command.failed" and e.command == command]
+            assert len(is_logged + has_failed) == 1, f"the {mark} was acknowledged, and is not in the log once"
         check_pairing([entry.message for entry in state.conversation])
         places = {command: at for at, command in enumerate(state.applied)}
         for command, began_s, _ in log.accepted:

@@ -12,6 +12,8 @@ MISHAPS = {
     ],
     "tool": ["refuses", "raises before", "raises after", "hangs", "is slow"],
     "reconcile": ["raises"],
+    "callback": ["fails", "is lost", "comes twice"],
+    "server": ["is not ready"],
     "gate": ["fails", "hangs"],
     "harness start": ["cannot start", "forgets"],
     "harness": ["exits", "fails", "stalls", "delegates", "tries first"],
@@ -112,6 +114,7 @@ def store_hangs(world):
 def clock_step(world):
     worker = world.some_worker()
     worker.process.clock_error_s = world.random.choice([0, -3, 3, -90, 90])
+    world.most_ahead_s = max(world.most_ahead_s, worker.process.clock_error_s)
     world.say(f"the clock of {worker.name} is {worker.process.clock_error_s} s off")
 
 
@@ -201,8 +204,10 @@ def trap(world):
 
 def mishap(world):
     """It is counted when it happens."""
-    where = world.random.choice(["model"] * 4 + ["tool"] * 3 + ["harness"] * 2 + list(MISHAPS))
+    where = world.random.choice(["model"] * 4 + ["tool"] * 3 + ["harness", "callback"] * 2 + list(MISHAPS))
     world.mishaps[where] = [world.random.choice(MISHAPS[where])] * world.random.choice([1, 1, 1, 3])
+    if where == "server" and world.random.random() < 0.3:
+        world.mishaps[where] *= 11
     return False
 
 

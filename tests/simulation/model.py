@@ -12,6 +12,11 @@ from tests.simulation.ledger import PATH, is_under, paths_in_notes, top_run
 
 USAGE = Usage(input_tokens=110, output_tokens=40)
 _OWN_TOOLS = ("ask_user", "write_region", "read_region", "update_checklist")
+_SLEEPS = (
+    *({"duration": each} for each in (1, "3s", "10s", "10s", "2 minutes", "soon", "9999d")),
+    *({"until": each} for each in ("2027-01-15T08:02:00", "2027-01-15 08:04 UTC", "2000-01-01", "2999-01-01", "noon")),
+    {},
+)
 _HAD_NO_EFFECT = re.compile(r"Not run|did not take effect|had no effect|The sub-agent's turn ended as")
 _MAY_HAVE_ACTED = re.compile(r"may have acted|not known")
 _FAN_OUT_NOTE = re.compile(r"has worked on (\d+) items; (\d+) failed")
@@ -22,6 +27,7 @@ def plan_of(world, task):
     chance = random.Random(f"{world.seed}{task}")
     kinds = ["pay", "refund", "book", "launch", "put", "look", "look", "helper", "helper", "helper", *_OWN_TOOLS]
     kinds += ["write_file", "write_file", "read_file"]
+    kinds += ["sleep", "sleep", "charge", "charge", "fetch", "sign", "survey", "transfer"]
     if "." in task and chance.random() < 0.02:  # More effects than a sub-agent keeps a list of.
         return [[(f"{task}.{number}", "put") for number in range(42)], [(f"{task}.42", "refund")]]
     if task[-2:-1] == "/" and task[-1] > "d":  # In a wide fan-out, most children wait for an approval.
@@ -138,6 +144,8 @@ class Model:
             "write_file": {"path": "shared.txt", "content": marked},
             "read_file": {"path": f"shared{marked}.txt"},
             "ask_user": {"question": f"May I {marked}?"},
+            "sleep": chance.choice(_SLEEPS) | {"why": marked},
+            "transfer": {"what": marked, "note": None},
             "look": {"what": marked, "size": chance.choice([2, 3, 5, 5, 7, 60, 400, 400, 7000])},
             "read_region": {"region": "notes", "offset": 0, "why": marked},
             "write_region": {

@@ -6,8 +6,10 @@ from outlast import Client, Image, OutlastError
 from outlast.client.backend import Backend
 from outlast.connection import Connection
 from outlast.core.cursor import Signal
+from outlast.core.events import timestamp
 from tests.simulation.ledger import PATH, top_run
 from tests.simulation.medium import SimulatedStore
+from tests.simulation.outside import ANSWERS
 from tests.simulation.processes import Process
 from tests.simulation.temporal_client import QUEUE, TemporalClient
 
@@ -15,6 +17,9 @@ COMMANDS = {
     "answer": 14,
     "answer_twice": 2,
     "send": 4,
+    "send_later": 2,
+    "send_and_withdraw_calls": 1.5,
+    "withdraw": 1,
     "interrupt": 3,
     "cancel": 2,
     "pause": 1,
@@ -39,10 +44,10 @@ class Person:
         backend._connection = Connection(TemporalClient(world, self.process), "the simulation", None)
         self.client = Client(backend)
 
-    async def give(self, command, run):
+    async def give(self, command, run, *args):
         """A refusal, or a failure to reach a server, is an ordinary end."""
         try:
-            await getattr(self, command)(self.client.run(run))
+            await getattr(self, command)(self.client.run(run), *args)
         except OutlastError as error:
             self._world.say(f"`{command}` of {run} raises: {error}")
 
@@ -53,6 +58,7 @@ class Person:
         await method(*args, by="a person", command_id=command_id, **options)
         self._world.say(f"{command_id} is acknowledged")
         log.accepted.append((command_id, began_s, self.process.time()))
+        return command_id
 
     def _steps_in_below(self, run):
         if run.id != top_run(run.id):
@@ -63,6 +69,7 @@ class Person:
         options = {"history": history if self._random.random() < 0.2 and not self._world.has_harness else ()}
         self._world.say(f"a person starts {run.id}")
         options |= {"task_queue": QUEUE, "workspace": self._world.workspace}
+        options |= {"delay": 5} if self._random.random() < 0.1 else {}
         await self.client.send("top", self._world.new_task(), run=run.id, by="a person", **options)
 
     async def send(self, run):
@@ -70,6 +77,45 @@ class Person:
         image = Image(media_type="image/png", data=self._world.new_id().encode())
         attachments = [image] if self._random.random() < 0.15 else []
         await self._acknowledged(run, run.send, self._world.new_task(), attachments=attachments)
+
+    async def send_later(self, run):
+        log, delay_s = self._checks.runs[run.id], self._random.choice([1, 5, 20, 100])
+        when = self._random.choice(
+            [{"delay": delay_s}, {"at": timestamp(self._world.temporal.now_ms() + delay_s * 1000)}]
+        )
+        due_ms = self._world.temporal.now_ms() + delay_s * 1000
+        log.scheduled[await self._acknowledged(run, run.send, self._world.new_task(), **when)] = due_ms
+
+    async def withdraw(self, run):
+        for message in (await run.status()).scheduled[:1]:
+            await self._acknowledged(run, run.withdraw, message.id, why=self._random.choice(["", "Not needed."]))
+
+    async def send_and_withdraw_calls(self, run):
+        self._steps_in_below(run)
+        log = self._checks.runs[run.id]
+        asked = set(log.asked)
+        await self._acknowledged(run, run.send, self._world.new_task(), withdraw_calls=True)
+        log.withdrawn = dict.fromkeys(asked, self.process.time()) | log.withdrawn
+
+    async def complete(self, run, call, has_failed, owner=None):
+        """`owner` is the sub-agent whose call it is, if it is completed through its parent."""
+        mark, log = f"result {self._world.new_id()}.", self._checks.runs[owner or run.id]
+        text = mark + (" It had no effect." if has_failed else self._random.choice([""] * 9 + [" more" * 7000]))
+        self._world.say(f"{call} of {run.id} is given the {mark}")
+        await run.complete(
+            call, text, failed=has_failed, by="a person", command_id=(command_id := self._world.new_id())
+        )
+        self._checks.on_completed(log, call.rpartition("/")[2], command_id, mark)
+
+    async def give_results(self, run, status):
+        """Carry out the client's calls. Once the faults have stopped, also stand in for callbacks that were lost."""
+        for each in status.deferred:
+            owner, (path,), ledger = each.child or run.id, PATH.findall(str(each.arguments)), self._world.ledger
+            if each.by_client and (key := (owner, each.call.rpartition("/")[2])) not in ledger.begun:
+                ledger.begun.add(key)
+                self._checks.on_effect(owner, path, None)
+            if each.by_client or (self._world.is_calm and not each.deadline):
+                await self.complete(run, each.call, False, owner)
 
     async def _stop(self, run, method):
         log = self._checks.runs[run.id]
@@ -144,6 +190,16 @@ class Person:
             ("resolve", '{"call": "c1-1", "outcome": "retry"}'),
             ("restore", "99999"),
             ("interrupt", "[]"),
+            ("complete", '{"call": "c0-1", "result": {"a": 1}}'),
+            ("complete", '"c3-1/c0-1"'),
+            ("withdraw", '"k0"'),
+            ("send", '{"text": "Later.", "delay": "4s"}'),
+            ("send", '{"text": "Later.", "at": "2027-01-15T08:03:00Z"}'),
+            ("send", '{"text": "Later.", "at": "2027-01-15T08:03:00"}'),
+            ("send", '{"text": "Later.", "at": "2999-01-01T00:00:00Z"}'),
+            ("send", '{"text": "Later.", "at": 5}'),
+            ("send", '{"text": "Later.", "delay": 1, "withdraw_calls": true}'),
+            ("send", '{"text": "Now.", "call": "c0-1", "withdraw_calls": true}'),
             ("dance", "null"),
         ]
         name, body = self._random.choice(signals)
@@ -157,6 +213,7 @@ class Person:
             await self.resume(run)
         for request in status.pending:
             await self.answer_request(run, request)
+        await self.give_results(run, status)
 
     async def answer_twice(self, run):
         """Two people answer one request at once, and only one may be acknowledged."""
@@ -176,10 +233,19 @@ class Person:
             self._steps_in_below(run)
             amounts = self._random.choice([{}, {}, {}, {"steps": 3, "tokens": 400, "cost_usd": 0.004, "duration": 9}])
             await self._acknowledged(run, run.extend, call=request.id, **amounts)
+        elif request.kind == "question" and chance < 0.15:
+            await self._acknowledged(run, run.deny, request.id)
+        elif request.form:
+            await self._acknowledged(run, run.answer, request.id, self._random.choice(ANSWERS))
         elif request.kind == "question" or (request.kind == "review" and chance < 0.15):
             await self._acknowledged(run, run.answer, request.id, "As you think best.")
         elif request.kind == "uncertain":
             await self._resolve(run, request)
+        elif chance < (0.5 if request.tool == "transfer" else 0.03):
+            self._note_approval(run, request)
+            note = self._random.choice(["edited", "edited", "forbidden", "for the hook", ["wrong"]])
+            arguments = (request.arguments or {}) | ({"note": note} if request.tool == "transfer" else {})
+            await self._acknowledged(run, run.approve, request.id, arguments=arguments)
         elif chance < 0.8:
             self._note_approval(run, request)
             self._checks.runs[request.child or run.id].has_always |= chance < 0.1

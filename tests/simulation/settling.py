@@ -81,7 +81,10 @@ class Operator(Person):
         elif status.pending or status.state == "paused":
             self._check_waiting_is_free(status, quiet_s)
             await self.answer(run)
-        elif told["fix"] and quiet_s > 5:
+        elif status.deferred or status.wake_at:
+            self._check_waiting_is_free(status, quiet_s)
+            await self.give_results(run, status)
+        if told["fix"] and quiet_s > 5:
             self._world.say(f"{status.run} is {told['word']}, and the advice is `{told['fix']}`")
             verb, meant = told["fix"].split()[1:3]
             if verb in ("resume", "interrupt", "cancel", "send"):

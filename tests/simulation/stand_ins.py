@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from outlast import ToolError
-from outlast.activities import gate
+from outlast.activities import gate, live_questions
 from outlast.activities.harness import supervisor
 from outlast.core.content import Text
 from outlast.harnesses.kinds import Harness
@@ -53,6 +53,7 @@ def standing_in(world):
         patch.object(Harness, "session_type", session_type),
         patch.object(Harness, "environment", lambda *_: {"HOME": str(world.folder)}),
         patch.object(supervisor, "HOLD_S", 10),
+        patch.object(live_questions, "HOLD_S", 10),
     ]
     # People work on the first machine, whose locks tell them only of its own workers.
     client_modules = [module for name, module in sys.modules.items() if name.startswith("outlast.client.")]

@@ -15,6 +15,7 @@ from outlast.workflows.scheduler import (
     Close,
     ContinueAsNew,
     Scheduler,
+    SetTimer,
     StartActivity,
 )
 from tests.simulation.processes import EPOCH_S, Process
@@ -59,6 +60,9 @@ class Execution:
     signals_seen: int = 0
     timer: object = None
     has_timed_out: bool = False
+    deadline: SetTimer | None = None
+    """The timer for the run's deadlines, until it fires."""
+    has_deadline_fired: bool = False
     history_length: int = 0
     problem: str = ""
     reset_point: tuple | None = None
@@ -114,11 +118,13 @@ class Server:
     def reset(self, run, *, keeps_signals):
         """Start again from an earlier workflow task. The activities that were pending then run once more."""
         old = self.executions[run]
-        scheduler, activities, signals_seen = copy.deepcopy(old.reset_point)
+        scheduler, activities, signals_seen, deadline = copy.deepcopy(old.reset_point)
         old.is_open = False
         new = self.executions[run] = Execution(run, old.uid, scheduler, has_begun=True, problem=scheduler.problem)
         new.signals = old.signals[signals_seen:] if keeps_signals else []
         new.has_timed_out = True  # Any timer of that time has long been due.
+        if deadline:
+            self._perform(new, deadline)
         for request, is_cancel_requested in activities:
             self._perform(new, request)
             if is_cancel_requested:
@@ -141,6 +147,9 @@ class Server:
         for name, signal in execution.signals[execution.signals_seen :]:
             scheduler.on_signal(name, signal)
         execution.signals_seen = len(execution.signals)
+        if execution.has_deadline_fired:
+            execution.deadline, execution.has_deadline_fired = None, False
+            scheduler.on_deadline()
         while not execution.has_begun or execution.results or execution.has_timed_out or scheduler.has_news:
             if execution.has_begun:
                 self._report_results(execution)
@@ -162,11 +171,16 @@ class Server:
         if self._random.random() < 0.1:
             wanted = [each for each in execution.activities.values() if not each.is_abandoned]
             pending = [(each.request, each.is_cancel_requested) for each in wanted]
-            execution.reset_point = copy.deepcopy(scheduler), pending, execution.signals_seen
+            execution.reset_point = copy.deepcopy(scheduler), pending, execution.signals_seen, execution.deadline
 
     def _fire_timer(self, execution):
         execution.has_timed_out = True
         self._want_task(execution)
+
+    def _fire_deadline(self, execution, timer):
+        if execution.is_open and execution.deadline is timer:
+            execution.has_deadline_fired = True
+            self._want_task(execution)
 
     def _report_results(self, execution):
         scheduler = execution.scheduler
@@ -188,7 +202,12 @@ class Server:
 
     def _perform(self, execution, action):
         execution.history_length += 1
-        if isinstance(action, StartActivity):
+        if isinstance(action, SetTimer):
+            execution.deadline = action if action.at_ms else None
+            if action.at_ms:
+                left_s = max(action.at_ms - self.now_ms(), 0) / 1000
+                self._soon(self._fire_deadline, execution, action, after_s=left_s)
+        elif isinstance(action, StartActivity):
             execution.activities[action.id] = activity = Activity(execution, action, self._process.time())
             self._soon(self._dispatch, activity, 1)
         elif activity := execution.activities.get(action.id):

@@ -6,7 +6,7 @@ from outlast import Done, Image, NotDone, ToolContext, ToolError, tool
 from tests.simulation.workers import own_program
 
 
-async def _act(ctx, what, *, is_idempotent=False, in_a_program=False):
+async def act(ctx, what, *, is_idempotent=False, in_a_program=False):
     world, random = ctx.deps, ctx.deps.random
     path, call = what.strip("<>"), ctx.idempotency_key.partition("-")[2]
     world.checks.on_dispatch(ctx.run_id, call, path)
@@ -46,31 +46,31 @@ async def _look_up(ctx: ToolContext, what: str):
 @tool(effect="write", timeout=30)
 async def pay(ctx: ToolContext, what: str) -> str:
     """A write that nothing can check."""
-    return await _act(ctx, what)
+    return await act(ctx, what)
 
 
 @tool(effect="write", approval="ask")
 async def refund(ctx: ToolContext, what: str) -> str:
     """A write that a person approves."""
-    return await _act(ctx, what)
+    return await act(ctx, what)
 
 
 @tool(effect="write", reconcile=_look_up, max_taint="internal")
 async def book(ctx: ToolContext, what: str) -> str:
     """A write that can be looked up."""
-    return await _act(ctx, what)
+    return await act(ctx, what)
 
 
 @tool(effect="write", reconcile=_look_up)
 async def launch(ctx: ToolContext, what: str) -> str:
     """A write made by a program that outlives a killed worker."""
-    return await _act(ctx, what, in_a_program=True)
+    return await act(ctx, what, in_a_program=True)
 
 
 @tool(effect="idempotent")
 async def put(ctx: ToolContext, what: str) -> str:
     """A write that its target applies once for each key."""
-    return await _act(ctx, what, is_idempotent=True)
+    return await act(ctx, what, is_idempotent=True)
 
 
 @tool(effect="read")

@@ -60,6 +60,8 @@ class World:
         self._share_for_children = self.random.choice([0, 0.4])
         self.may_be_damaged, self.user_code_seen = self.random.random() < 0.15, set()
         self.mishaps, self.poisoned, self._kills, self.is_calm = {}, None, Counter(), False
+        self.most_ahead_s = 0
+        """How far any worker's clock has ever been ahead."""
         self._edits, self._ids, self._histories = frozenset(), 0, defaultdict(History)
         self.agent = agents.generate(self)
         spec = self.agent._bindings.spec
@@ -196,6 +198,14 @@ class World:
         if command not in ("start", "answer"):
             self.count(f"`{command}`")
         person.process.start(person.give(command, run)).add_done_callback(lambda _: person.process.kill())
+
+    def call_back(self, run, call, *, has_failed):
+        """Have the outside system give a call its result. It can die or freeze half-way, as a person can."""
+        sender = Person(self)
+        if self.random.random() < 0.15 and not self.is_calm:
+            set_trap(self, sender, ("",))
+        work = sender.give("complete", run, call, has_failed)
+        sender.process.start(work).add_done_callback(lambda _: sender.process.kill())
 
     def mishap(self, where):
         if waiting := self.mishaps.get(where):

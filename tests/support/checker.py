@@ -66,7 +66,7 @@ class HarnessLog:
 
 def check_log(events, *, ended=True, messages=()):
     turn, turns, open_steps, seen_steps, asked = None, 0, {}, set(), set()
-    finished, written, delivered = set(), set(), Counter()
+    finished, written, delivered, waits = set(), set(), Counter(), set()
     harness = HarnessLog()
     for event in events:
         harness.check(event)
@@ -85,6 +85,7 @@ def check_log(events, *, ended=True, messages=()):
                 assert turn == event.turn, f"turn {event.turn} ended twice, or never started"
                 assert not open_steps, f"turn {turn} ended before its steps {list(open_steps)}"
                 assert asked <= {("pause", None)}, f"turn {turn} ended with questions open: {asked}"
+                assert not waits, f"turn {turn} ended before its waits {waits}"
                 assert event.status == "completed" or event.reason
                 turn = None
             case "step.started":
@@ -107,6 +108,14 @@ def check_log(events, *, ended=True, messages=()):
                 del open_steps[event.step]
                 if event.status in ("completed", "denied") or event.reason == "tool_error":
                     finished.add(event.call)
+                if event.reason == "needs_input":  # Its server has asked to be called again.
+                    written.discard(event.call)
+            case "wait.started":
+                assert turn == event.turn and event.call not in waits, f"the wait of {event.call} started twice"
+                waits.add(event.call)
+            case "wait.ended":
+                assert event.call in waits, f"the wait of {event.call} ended twice, or never started"
+                waits.remove(event.call)
             case "input.requested":
                 assert (event.kind, event.call) not in asked, f"{event.call} was asked about twice"
                 asked.add((event.kind, event.call))

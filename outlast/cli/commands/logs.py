@@ -8,7 +8,7 @@ from outlast.cli.event_printer import Reply, retry_in
 from outlast.cli.screen import Line, Span, out
 from outlast.cli.status_lines import indented, restored
 from outlast.client import Client
-from outlast.client.wording import REASONS, call_label, duration
+from outlast.client.wording import REASONS, call_label, duration, waits_for
 from outlast.core.events import (
     Event,
     InputRequested,
@@ -33,6 +33,7 @@ _ASKS = {
     "pause": "paused",
     "limit": "at a limit",
 }
+_WAIT_ENDS = {"due": "its time came", "completed": "completed", "woken": "a message came", "stopped": "stopped"}
 
 
 async def logs(args: Namespace) -> int:
@@ -73,9 +74,16 @@ def _headline(event: Event) -> Line:
             return [_sub_agent_prefix(event), subject, *_how_it_ended(event), retry_in(event), (usage or "", "dim")]
         case "input.requested":
             what = f"{_call(event)} {_ASKS.get(event.kind, event.kind)}".strip()
-            return [(what, "yellow"), _by_and_why(event.by, event.detail, event.reason)]
+            return [(what, "yellow"), _by_and_why(event.by, event.detail, event.reason), _until(event.deadline)]
+        case "wait.started":
+            return [(f"waits {waits_for(event)}", "cyan"), _until(event.deadline)]
+        case "wait.ended":
+            took = f" after {duration(event.duration_ms)}" if event.duration_ms else ""
+            return [f"the wait of {event.call} ended{took}: {_WAIT_ENDS[event.status]}", _by_and_why(event.by, None)]
         case "input.resolved":
             decision = f"settled as {event.decision}" if event.kind == "uncertain" else event.decision
+            if event.arguments is not None:
+                decision += f" as {call_label(event.tool or '', event.arguments, 200)}"
             return [f"{_call(event) or event.kind} {decision}", _by_and_why(event.by, event.detail)]
         case "run.restored":
             return [(restored(event.restored), "bold"), _by_and_why(event.by, event.detail)]
@@ -106,6 +114,10 @@ def _step_started(event: StepStarted) -> Line:
 def _how_it_ended(event: TurnEnded | StepEnded) -> Line:
     took = f" in {duration(event.duration_ms)}" if event.duration_ms and event.duration_ms >= 100 else ""
     return [_status(event.status), took, _by_and_why(event.by, event.detail, event.reason)]
+
+
+def _until(deadline: str | None) -> Span:
+    return f" until {datetime.fromisoformat(deadline).astimezone():%Y-%m-%d %H:%M:%S}" if deadline else "", "dim"
 
 
 def _status(status: str) -> Span:

@@ -3,7 +3,7 @@
 import asyncio
 from argparse import Namespace
 
-from outlast.cli import status_lines
+from outlast.cli import status_lines, wait_lines
 from outlast.cli.commands.background import detach
 from outlast.cli.commands.run import leave_running, say_if_unserved
 from outlast.cli.follow import WAITS_FOR_A_PERSON
@@ -84,7 +84,7 @@ async def _resume_all(client: Client, service: Service, args: Namespace) -> int:
         return service.stopped("outlast resume --all")
     blocked = [status for status in ends.values() if not status.is_terminal]
     for status in blocked:
-        err.lines(status_lines.decisions(status, follow=True))
+        err.lines(status_lines.decisions(status, follow=True) + wait_lines.waits(status, follow=True))
     if failures or any(status.is_terminal and status.state != "complete" for status in ends.values()):
         return 1
     return WAITS_FOR_A_PERSON if blocked else 0

@@ -148,7 +148,8 @@ async def worker(args: Namespace) -> int:
     from outlast.worker.signals import stop_signals
 
     agents = [Agent.from_file(each) for each in args.agent]
-    options = {name: getattr(args, name) for name in ("name", "grace", "slots", "cache_mb", "workspace_root", "health")}
+    names = ("name", "grace", "slots", "cache_mb", "workspace_root", "health", "public_url")
+    options = {name: getattr(args, name) for name in names}
     with inputs.as_flags():
         serving = ManagedWorker(*agents, task_queue=inputs.task_queue(args.task_queue), **options)
     exit_hint = "Start a worker again, and its runs go on."

@@ -13,9 +13,11 @@ from outlast.cli.no_input import no_input
 from outlast.cli.screen import err, out
 from outlast.client import Client
 from outlast.errors import UsageError
+from outlast.public_url import read_public_url
 from outlast.worker.signals import stop_signals
 
 if TYPE_CHECKING:
+    from outlast.agent import Agent
     from outlast.local_worker.managed_worker import ManagedWorker
     from outlast.web.tokens import Tokens
 
@@ -27,7 +29,7 @@ async def serve(args: Namespace) -> int:
     if args.port > 65535:
         raise UsageError("--port must be 65535 or less. 0 takes any that is free.")
     host, loop = args.host.strip().strip("[]") or "127.0.0.1", asyncio.get_running_loop()
-    worker = _worker(args)
+    agents = _agents(args)
     leave = asyncio.Event()
     signals: list[int] = []
 
@@ -38,6 +40,7 @@ async def serve(args: Namespace) -> int:
     async with AsyncExitStack() as stack:
         bound = stack.enter_context(bind(host, args.port))
         address = ipaddress.ip_address(bound.getsockname()[0])
+        worker = _worker(args, agents, f"http://{_url_host(address)}:{bound.getsockname()[1]}")
         client = await stack.enter_async_context(await Client.open())
         with inputs.as_flags():
             app = create_app(
@@ -68,17 +71,30 @@ async def serve(args: Namespace) -> int:
     return 130 if signal.SIGINT in signals else 0
 
 
-def _worker(args: Namespace) -> "ManagedWorker | None":
+def _agents(args: Namespace) -> "list[Agent]":
     if not args.agent:
         if args.task_queue:
             raise UsageError("--task-queue is where this process serves agents. Give their files, or drop it.")
-        return None
+        return []
     from outlast.agent import Agent
+
+    return [Agent.from_file(each) for each in args.agent]
+
+
+def _url_host(address: ipaddress.IPv4Address | ipaddress.IPv6Address) -> str:
+    if address.is_unspecified:
+        return "localhost"
+    return f"[{address}]" if address.version == 6 else str(address)
+
+
+def _worker(args: Namespace, agents: "list[Agent]", own_url: str) -> "ManagedWorker | None":
+    if not agents:
+        return None
     from outlast.local_worker.managed_worker import ManagedWorker
 
-    agents, queue = [Agent.from_file(each) for each in args.agent], inputs.task_queue(args.task_queue)
+    options = {"grace": args.grace, "workspace_root": args.workspace_root, "public_url": read_public_url() or own_url}
     with inputs.as_flags():
-        return ManagedWorker(*agents, task_queue=queue, grace=args.grace, workspace_root=args.workspace_root)
+        return ManagedWorker(*agents, task_queue=inputs.task_queue(args.task_queue), **options)
 
 
 def _print_addresses(url: str, tokens: "Tokens") -> None:

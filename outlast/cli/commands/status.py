@@ -3,7 +3,7 @@
 from argparse import Namespace
 from typing import get_args
 
-from outlast.cli import inputs, status_lines
+from outlast.cli import inputs, status_lines, wait_lines
 from outlast.cli.screen import Line, err, out
 from outlast.client import Backlog, Client, RunState, Status
 from outlast.client.wording import Health
@@ -70,6 +70,7 @@ def _current_activity(status: Status, *, is_open: bool, served: bool) -> list[Li
         lines += status_lines.indented(health.why) if health.why else []
         lines += status_lines.indented(operation.tail, "dim")[-3:] if operation.tail else []
     lines += status_lines.decisions(status, follow=status.is_local and not served)
+    lines += wait_lines.waits(status, follow=status.is_local and not served)
     if status.error:
         lines += [[], *status_lines.indented(status.error, "red", "")]
     elif status.result:
@@ -77,6 +78,9 @@ def _current_activity(status: Status, *, is_open: bool, served: bool) -> list[Li
     health = status_lines.health(status)
     if health.is_wrong and (is_open or status_lines.under_way(status)):
         lines += [[], status_lines.remedy(status)]
+    elif not served and status.is_local and status.wake_at:
+        resume = status_lines.typed("resume", status.run, options="--detach")
+        lines += [[], status_lines.to_type("Nothing serves the run, so it cannot wake. To serve it", resume)]
     elif not served and not status.is_local:
         lines += [
             [],

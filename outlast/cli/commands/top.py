@@ -86,7 +86,7 @@ def _rank(status: Status, health: status_lines.Diagnosis) -> tuple[int, str]:
     """Return a run's sort key: unhealthy, blocked, active, then ended. Ties go by id, so rows keep their places."""
     if health.is_wrong:
         return 0, status.run
-    if status.is_active:
+    if status.is_active or status.state == "waiting_timer":
         return 2, status.run
     if status.is_terminal:
         return 3, status.run

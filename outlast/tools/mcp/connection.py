@@ -5,6 +5,7 @@ ToolError. Anything else is a NoResultError, and the call is not sent again.
 """
 
 import asyncio
+import json
 import logging
 import math
 import os
@@ -20,7 +21,9 @@ from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 
 from outlast.core.base import MAX_OUTPUT_BYTES
-from outlast.core.text import clean, one_line
+from outlast.core.forms import Form
+from outlast.core.text import clean, clean_json, clip, one_line
+from outlast.core.turn import Elicitation
 from outlast.tools.context import ToolContext, ToolError
 from outlast.tools.guard import Guard, marked
 from outlast.tools.mcp.errors import StaleError
@@ -33,6 +36,8 @@ ANSWER_TIMEOUT_S = 60.0
 MAX_PAGES = 200
 _CLOSE_TIMEOUT_S = 3
 _SHOWN_STDERR_CHARS = 1000
+_MAX_QUESTION_CHARS = 20_000
+_MAX_ASKED_BYTES = 256 * 1024
 _INHERITED = ("LANG", "LC_ALL", "TZ", "TMPDIR", "SSL_CERT_FILE", "SSL_CERT_DIR", "NODE_EXTRA_CA_CERTS")
 _REFUSED_CODES = (types.METHOD_NOT_FOUND, types.INVALID_PARAMS)
 _REFUSED_STATUSES = (400, 401, 403, 404, 405, 406, 407, 413, 415, 429, 431)
@@ -70,6 +75,9 @@ class Connection:
         self.listing = Listing()
         self.usable = True
         self._users = 0
+        self._calls: list[ToolContext] = []
+        """The calls in flight."""
+        self._asking = asyncio.Lock()
         self._client: Client | None = None
         self._failure = f"{settings.label} was closed before it answered."
         self._settled = asyncio.Event()
@@ -124,7 +132,7 @@ class Connection:
             _exchange.reset(token)
         raise ToolError(f"{self._settings.label} lists more than {MAX_PAGES} pages of tools. Check its paging.")
 
-    async def call_tool(self, name: str, arguments: dict[str, Any], ctx: ToolContext) -> dict[str, Any]:
+    async def call_tool(self, name: str, arguments: dict[str, Any], ctx: ToolContext) -> dict[str, Any] | Elicitation:
         async def report(progress: float, total: float | None, message: str | None) -> None:
             if math.isfinite(progress):
                 ctx.progress(progress, total if total and math.isfinite(total) else None)
@@ -136,18 +144,58 @@ class Connection:
             raise StaleError(f"{self._settings.label} closed the connection before the call was sent.")
         exchange = _Exchange()
         token = _exchange.set(exchange)
+        asked = ctx._answered or Elicitation()
+        answers: types.InputResponses = {
+            key: types.ElicitResult(**json.loads(each)) for key, each in asked.answers.items()
+        }
+        self._calls.append(ctx)
         try:
             # Not `Client.call_tool`, which sends a call again in some cases.
             result = await self._client.session.call_tool(
-                name, arguments, progress_callback=report, allow_input_required=True
+                name,
+                arguments,
+                progress_callback=report,
+                input_responses=answers or None,
+                request_state=asked.state,
+                allow_input_required=True,
             )
         except Exception as error:
             raise await self._classify_failure(error, exchange) from None
         finally:
+            self._calls = [each for each in self._calls if each is not ctx]
             _exchange.reset(token)
-        if not isinstance(result, types.CallToolResult):
-            raise ToolError(f"{self._settings.label} wants more input for this call, which a run cannot give it.")
+        if isinstance(result, types.InputRequiredResult):
+            return self._questions_in(result)
         return result.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+    def _questions_in(self, result: types.InputRequiredResult) -> Elicitation:
+        asked = Elicitation(state=result.request_state)
+        for key, request in (result.input_requests or {}).items():
+            if not isinstance(request, types.ElicitRequest):
+                raise ToolError(
+                    f"{self._settings.label} wants {request.method} for this call, which a run cannot give."
+                )
+            asked.forms[clean(key)] = self._form_of(request.params)
+        if len(asked.model_dump_json()) > _MAX_ASKED_BYTES:
+            raise ToolError(f"{self._settings.label} has asked questions of more than {_MAX_ASKED_BYTES // 1024} KiB.")
+        return asked
+
+    def _form_of(self, params: types.ElicitRequestParams) -> Form:
+        message = clip(self.access.redact(clean(params.message)), _MAX_QUESTION_CHARS)
+        if isinstance(params, types.ElicitRequestFormParams):
+            return Form(message=message, fields=json.dumps(clean_json(params.requested_schema)))
+        return Form(message=message, url=clean(params.url))
+
+    async def _ask_live(
+        self, context: object, params: types.ElicitRequestParams
+    ) -> types.ElicitResult | types.ErrorData:
+        """Answer a server of an older protocol, which asks while a call is open and does not say which."""
+        async with self._asking:
+            if len(self._calls) != 1 or (ask := self._calls[0]._ask) is None:  # Never show one run another's question.
+                return types.ErrorData(code=types.INVALID_REQUEST, message="It is not clear which call asks this.")
+            if len((form := self._form_of(params)).dump()) > _MAX_ASKED_BYTES:
+                return types.ErrorData(code=types.INVALID_PARAMS, message="The question is too large.")
+            return types.ElicitResult(**await ask(form))
 
     async def _classify_failure(self, error: Exception, exchange: _Exchange) -> Exception:
         """Return the error to raise for a failed call: a ToolError if it cannot have run, or else a NoResultError."""
@@ -174,7 +222,13 @@ class Connection:
         try:
             with guard.step(), self._scope:
                 self._scope.deadline = anyio.current_time() + ANSWER_TIMEOUT_S
-                client = Client(self._transport(), cache=None, validate_tool_results=False, middleware=[take_entries])
+                client = Client(
+                    self._transport(),
+                    cache=None,
+                    validate_tool_results=False,
+                    middleware=[take_entries],
+                    elicitation_callback=self._ask_live,
+                )
                 async with client as self._client:
                     self._scope.deadline = math.inf
                     self._settled.set()

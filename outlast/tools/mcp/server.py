@@ -11,9 +11,10 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from outlast.core.content import Content, Text
+from outlast.core.content import Text
 from outlast.core.spec import ToolSpec
 from outlast.core.text import one_line
+from outlast.core.turn import Elicitation
 from outlast.errors import OutlastError, UsageError
 from outlast.tools.context import ToolContext, ToolError
 from outlast.tools.guard import Guard
@@ -22,7 +23,7 @@ from outlast.tools.mcp.errors import StaleError
 from outlast.tools.mcp.offers import UnusableToolError, exposed_name, to_parts, to_spec
 from outlast.tools.mcp.settings import Access, ServerSettings
 from outlast.tools.results import redacted
-from outlast.tools.tool import Tool
+from outlast.tools.tool import Returned, Tool
 from outlast.tools.user_function import in_thread, is_async
 
 if TYPE_CHECKING:
@@ -127,6 +128,8 @@ class McpServer:
             if arguments is None:
                 return None
             result = await connection.call_tool(tool, arguments, ctx)
+        if isinstance(result, Elicitation):
+            return result
         parts = [redacted(part, connection.access.redactor) for part in to_parts(result)]
         if result.get("isError"):
             raise ToolError("\n".join(part.text for part in parts if isinstance(part, Text)) or "The tool failed.")
@@ -182,13 +185,13 @@ class _McpTool(Tool):
         """Connect ahead of the receipt, so that a crash while the server starts leaves nothing uncertain."""
         await self._send(ctx, None)
 
-    async def call(self, ctx: ToolContext, kwargs: Mapping[str, Any]) -> tuple[Content, ...]:
+    async def call(self, ctx: ToolContext, kwargs: Mapping[str, Any]) -> Returned:
         """Call the tool on its server.
 
         ToolError means that the outcome is known. After any other exception, the call may have had its effect.
         """
-        content: tuple[Content, ...] = await self._send(ctx, dict(kwargs))
-        return content
+        returned: Returned = await self._send(ctx, dict(kwargs))
+        return returned
 
     async def _send(self, ctx: ToolContext, arguments: dict[str, Any] | None) -> Any:
         try:

@@ -2,7 +2,7 @@
 
 import { command } from "./api.js";
 import { button, sender } from "./commands.js";
-import { announce, h, setText } from "./dom.js";
+import { announce, checkbox, h, setText } from "./dom.js";
 import { count } from "./format.js";
 import { problemLine } from "./parts.js";
 
@@ -13,9 +13,11 @@ const hasKeyboard = () => !matchMedia("(pointer: coarse)").matches;
 export function composer(run, onSent) {
   const [problem, queued] = [problemLine(), h("p.hint.clipped")];
   const box = h("textarea", { rows: 1, dir: "auto", "aria-label": "Message" }, drafts.get(run));
+  const withdraw = checkbox("Stop the calls that wait for approval, so that the agent reads this first");
+  withdraw.element.hidden = true;
   const element = h(
     "div.composer",
-    h("div.column", problem.element, queued, h("div.spread", box, button("Send", "primary", submit))),
+    h("div.column", problem.element, queued, withdraw.element, h("div.spread", box, button("Send", "primary", submit))),
   );
   const send = sender(element, problem);
   let [unseen, logged] = [[], new Set()];
@@ -23,8 +25,10 @@ export function composer(run, onSent) {
   function submit() {
     const message = box.value;
     if (!message.trim()) return box.focus();
-    send(message, async (key) => {
-      await command(run, "send", { message }, key);
+    const fields = { message, withdraw_calls: !withdraw.element.hidden && withdraw.input.checked };
+    send(fields, async (key) => {
+      await command(run, "send", fields, key);
+      withdraw.input.checked = false;
       if (box.value.startsWith(message)) box.value = box.value.slice(message.length); // More may have been typed.
       drafts.set(run, box.value);
       unseen.push(key);
@@ -53,6 +57,7 @@ export function composer(run, onSent) {
   return {
     element,
     update({ pending }) {
+      withdraw.element.hidden = !pending.some((each) => each.kind === "approval");
       const kind = pending.find((each) => ["question", "review"].includes(each.kind))?.kind;
       box.placeholder =
         { question: "Answer the agent's question", review: "Ask for changes" }[kind] ?? "Message the agent";

@@ -16,7 +16,7 @@ const FIRST_RUNS = 50;
 const FILTERS = {
   All: { all: true },
   Active: { state: ["starting", "running", "waiting_children"] },
-  Waiting: { state: ["waiting_input", "waiting_approval", "waiting_resolution", "paused"] },
+  Waiting: { state: ["waiting_input", "waiting_approval", "waiting_resolution", "waiting_result", "waiting_timer", "paused"] },
   Ended: { state: ENDED },
 };
 const COLUMNS = { name: "Run", health: "Health", doing: "Doing", tokens: "Tokens", cost: "Cost", updated: "Updated" };

@@ -15,6 +15,7 @@ export const compact = (value) => COMPACT.format(value);
 export const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 export const clock = (at) => CLOCK.format(new Date(at));
 export const moment = (at) => MOMENT.format(new Date(at));
+export const until = (at) => (at ? `until ${moment(at)}` : "with no deadline");
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 export const sentence = (text) => capital(text.trim()).replace(/([^.?!])$/, "$1.");
 

@@ -2,8 +2,9 @@
 
 import { command } from "./api.js";
 import { button, sender } from "./commands.js";
-import { checkbox, fill, h, newId, setText } from "./dom.js";
-import { ago, moment, oneLine, sentence } from "./format.js";
+import { openDialog } from "./dialog.js";
+import { checkbox, field, fill, h, newId, setText } from "./dom.js";
+import { ago, moment, oneLine, sentence, until } from "./format.js";
 import { icon } from "./icons.js";
 import { facts, howToServe, problemLine, runLink } from "./parts.js";
 import { proposal } from "./proposal.js";
@@ -18,6 +19,8 @@ const WHEN_SETTLED =
   "Check with the system that it acts on, then say what you found. Nothing is repeated unless you ask.";
 
 const prose = (text) => text && h("p.prose", { dir: "auto" }, readable(text));
+const unread = ({ by, text }) =>
+  h("div.notice.warn.unread", h("strong", `${readable(by)} has since written, and the agent has not read:`), prose(text));
 const toolName = (pending) => h("code", spelt(pending.tool ?? ""));
 
 // A choice is its label, its style, what is said afterwards, and a function from the note to the command.
@@ -25,7 +28,7 @@ const KINDS = {
   approval: {
     look: ["shield", "warn"],
     title: (pending) => ["Allow ", toolName(pending), "?"],
-    body: (pending) => [prose(pending.detail), proposal(pending)],
+    body: (pending) => [prose(pending.detail), proposal(pending), pending.messages?.map(unread)],
     note: "Add a reason (optional)",
     choices: [
       ["Approve", "primary", "Approved", ({ call }, why, always) => ["approve", { call, why, always }]],
@@ -79,7 +82,10 @@ const KINDS = {
     body: (pending) => prose(pending.detail),
     note: "Your answer",
     needsNote: "Send answer",
-    choices: [["Send answer", "primary", "Answered", ({ call }, message) => ["send", { call, message }]]],
+    choices: [
+      ["Send answer", "primary", "Answered", ({ call }, message) => ["send", { call, message }]],
+      ["Decline", "", "Declined", ({ call }, why) => ["deny", { call, why }]],
+    ],
   },
   review: {
     look: ["eye", "info"],
@@ -107,6 +113,19 @@ const KINDS = {
   },
 };
 
+/** A whole number too large for JavaScript would be changed on its way, with nobody meaning to. */
+function editedArguments(text) {
+  try {
+    return JSON.parse(text, (_, value) => {
+      if (Number.isInteger(value) && !Number.isSafeInteger(value))
+        throw new Error("A number is too large to edit here. Use `outlast approve --arguments`");
+      return value;
+    });
+  } catch (error) {
+    throw new Error(`The arguments cannot be read. ${error.message}.`);
+  }
+}
+
 /** Covers all that is shown, so a request that changes is a new card, and nobody approves what they have not seen. */
 export const requestKey = (status, pending) => JSON.stringify([status.run, pending]);
 
@@ -123,8 +142,9 @@ export function requestCard(status, pending, { showsRun, isSudden, onAnswered })
   const note = h("textarea", { rows: 1, dir: "auto", placeholder: kind.note, "aria-label": kind.note });
   const always = checkbox(`Do not ask again about ${spelt(pending.tool ?? "")} in this run`);
   const buttons = kind.choices.map((choice) => button(choice[0], choice[1], () => choose(choice)));
+  if (pending.kind === "approval" && !pending.cannot_edit) buttons.push(button("Edit…", "", edit));
   const controls = h("div.controls", note, h("div.actions", buttons), pending.kind === "approval" && !pending.once_only && always.element);
-  const body = h("div.request-body", kind.body(pending));
+  const body = h("div.request-body", kind.body(pending), pending.deadline && h("p.muted", `This waits ${until(pending.deadline)}.`));
   const element = h(
     `article.card.request.${tone}`,
     { "aria-labelledby": heading.id, tabindex: -1 },
@@ -168,6 +188,21 @@ export function requestCard(status, pending, { showsRun, isSudden, onAnswered })
       if (element.contains(document.activeElement)) element.focus({ preventScroll: true });
       element.classList.add("answered");
       onAnswered(`${sentence(said)} ${delay}`);
+    });
+  }
+
+  function edit() {
+    const box = h("textarea.json", { autofocus: true, spellcheck: "false" }, JSON.stringify(pending.arguments, null, 2));
+    openDialog({
+      title: `Change the call of ${spelt(pending.tool)}`,
+      body: [h("p", "It runs with these arguments, and the agent is told."), field("Arguments, as JSON", box)],
+      confirm: "Approve with changes",
+      intent: () => box.value,
+      async submit(key) {
+        const fields = { call: pending.id || pending.call, why: note.value.trim(), arguments: editedArguments(box.value) };
+        await command(status.run, "approve", fields, key);
+        onAnswered("Approved with changes.");
+      },
     });
   }
 

@@ -17,6 +17,7 @@ const ENDINGS = {
   failed: ["cross", "bad"],
   denied: ["cross", "bad"],
   uncertain: ["warning", "warn"],
+  waiting: ["clock", "info"],
   "settled as done": ["check", "good"],
   "settled as failed": ["cross", "bad"],
 };
@@ -97,10 +98,11 @@ function call() {
   return {
     element: h("li.call", details, tail),
     update(latest) {
-      const { start, end, operation, verdict } = latest;
-      if (row.start === start && row.end === end && row.operation === operation && row.verdict === verdict) return;
+      const { start, end, operation, verdict, isWaiting } = latest;
+      if (["start", "end", "operation", "verdict", "isWaiting"].every((name) => row[name] === latest[name])) return;
       row = latest;
-      drawLine({ tool: (start ?? end).tool, gist: gistOf(start?.arguments), status: verdict ?? end?.status });
+      const status = verdict ?? end?.status ?? (isWaiting ? "waiting" : undefined);
+      drawLine({ tool: (start ?? end).tool, gist: gistOf(start?.arguments), status });
       const took = end?.output != null && end.duration_ms >= 1000 ? duration(end.duration_ms) : "";
       setText(progress, !end && operation ? progressOf(operation) : took);
       setText(tail, end ? "" : readable(operation?.tail?.trimEnd().split("\n").slice(-TAIL_LINES).join("\n") ?? ""));

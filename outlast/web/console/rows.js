@@ -57,6 +57,9 @@ export function rowsOf(events, streamed) {
     } else if (event.type === "input.resolved") {
       if (event.kind === "uncertain" && rows.has(event.step)) add(event.step, { verdict: DECISIONS[event.decision] });
       if (!event.messages?.length && event.by !== "--yes") say("decision", decided(event, request));
+    } else if (event.type === "wait.started") {
+      const call = [...rows.values()].findLast((row) => row.start?.call === event.call);
+      if (call) add(call.key, { isWaiting: true });
     } else if (event.type === "stage.entered") {
       const why = USUAL_WAYS_IN.includes(event.reason) ? "" : ` (after ${reasonOf(event.reason)})`;
       if (event.stage !== "main" || why) add(event.seq, { kind: "rule", text: `Stage: ${event.stage}${why}` });
@@ -92,6 +95,7 @@ function modelEnded(event, say) {
 function decided(event, request) {
   const decision = OWN_WORDS[`${event.kind} ${event.decision}`] ?? capital(DECISIONS[event.decision] ?? event.decision);
   const who = event.by === "always" ? " in advance" : by(event);
+  if (event.arguments) return `${decision} with changes${who} · ${callLabel(event)}`;
   return [decision + who, event.tool && callLabel(request ?? event)].filter(Boolean).join(" · ");
 }
 

@@ -12,6 +12,7 @@ import { session } from "./session.js";
 import { steering } from "./steering.js";
 import { transcript } from "./transcript.js";
 import { readable } from "./visible.js";
+import { waitList } from "./waits.js";
 import { adviceFor } from "./words.js";
 
 export function runPage(run, signal, refreshInbox) {
@@ -64,7 +65,8 @@ function runView({ run, agent, parent, created_at }, signal, refresh, refreshInb
   let [isPausing, lastState, toldError] = [false, null, null];
   const requests = requestList({ showsRun: false, onAnswered: changed });
   const side = details(run, signal, changed);
-  const log = transcript(run, requests.element, signal, (events) => {
+  const otherWaits = waitList(run, changed);
+  const log = transcript(run, h("div", requests.element, otherWaits.element), signal, (events) => {
     const pause = events.findLast((event) => event.kind === "pause");
     if (pause) isPausing = pause.type === "input.requested";
     toldError = events.findLast((event) => event.type === "turn.ended")?.detail ?? toldError;
@@ -118,6 +120,7 @@ function runView({ run, agent, parent, created_at }, signal, refresh, refreshInb
       controls?.update(status, isPausing);
       box?.update(status);
       requests.update([status], askedAt);
+      otherWaits.update(status);
       log.showOperations(status.operations);
       side.update(status);
     },

@@ -13,7 +13,7 @@ from outlast.core.base import ID_PATTERN
 from outlast.errors import OutlastError, UsageError
 from outlast.web.auth import COMMAND_HEADER, GuardedRoute
 from outlast.web.errors import Json
-from outlast.web.schemas import Approve, Deny, Extend, Reasoned, Resolve, RunStatus, Send, Start
+from outlast.web.schemas import Approve, Complete, Deny, Extend, Reasoned, Resolve, RunStatus, Send, Start, Withdraw
 from outlast.web.site import TheRun, TheSite
 
 router = APIRouter(prefix="/v1", route_class=GuardedRoute, tags=["steer"])
@@ -71,10 +71,13 @@ async def start(site: TheSite, body: Start, command_id: CommandId) -> Json:
 async def send(run: TheRun, body: Send, command_id: CommandId) -> Json:
     """Send a message. It answers a question or review, lands before the next model call, or starts a new turn."""
     parts = [each.part() for each in body.attachments]
+    options = body.model_dump(include={"at", "delay", "withdraw_calls"})
+    if body.call and any(options.values()):
+        raise UsageError("An answer to `call` takes no `at`, `delay` or `withdraw_calls`. Remove one.")
     if body.call:
         await run.answer(body.call, body.message, attachments=parts, why=body.why, by=body.by, command_id=command_id)
     else:
-        await run.send(body.message, attachments=parts, why=body.why, by=body.by, command_id=command_id)
+        await run.send(body.message, attachments=parts, why=body.why, by=body.by, command_id=command_id, **options)
     return await accepted(run, command_id)
 
 
@@ -133,4 +136,18 @@ async def resolve(run: TheRun, body: Resolve, command_id: CommandId) -> Json:
 async def extend(run: TheRun, body: Extend, command_id: CommandId) -> Json:
     """Let a run that is at its limit go on."""
     await run.extend(**body.model_dump(), command_id=command_id)
+    return await accepted(run, command_id)
+
+
+@router.post("/runs/{run}/complete", **_ACCEPTED)
+async def complete(run: TheRun, body: Complete, command_id: CommandId) -> Json:
+    """Give a deferred call its result, or say that it has failed. A second result is refused."""
+    await run.complete(**body.model_dump(), command_id=command_id)
+    return await accepted(run, command_id)
+
+
+@router.post("/runs/{run}/withdraw", **_ACCEPTED)
+async def withdraw(run: TheRun, body: Withdraw, command_id: CommandId) -> Json:
+    """Take back a scheduled message."""
+    await run.withdraw(**body.model_dump(), command_id=command_id)
     return await accepted(run, command_id)

@@ -77,7 +77,7 @@ async def stream(
     run: TheRun,
     after: Annotated[int, Query(ge=0, le=MAX_NUMBER, description="Start after the event with this `seq`.")] = 0,
     until: Annotated[
-        Until, AnyCase, Query(description="`blocked` stops when the run needs a person or ends.")
+        Until, AnyCase, Query(description="`blocked` stops when the run needs a person or a result, or ends.")
     ] = "ended",
     deltas: Annotated[bool, Query(description="Also send replies as they are written, as `text.delta`.")] = True,
     last: Annotated[str, Header(alias="Last-Event-ID", max_length=4000, description="Overrides `after`.")] = "",

@@ -1,10 +1,4 @@
-"""Testing an agent: its real tools and policies on a real Temporal server, with a script for a model, and crashes.
-
-async with rehearse(agent, [call("refund", order="A-17"), "Refunded."]) as rehearsal:
-    rehearsal.crash(at="refund")
-    status = await rehearsal.send("It came broken")
-    assert status.state == "waiting_resolution"
-"""
+"""`rehearse`: one agent under test, with a worker that can crash and a clock that can skip."""
 
 import asyncio
 import atexit
@@ -17,11 +11,11 @@ import sys
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal, TypeVar, cast
 from urllib.parse import quote
 
 from pydantic import TypeAdapter, ValidationError
@@ -35,16 +29,19 @@ from outlast.client.routing import Routing
 from outlast.connection import connect_plainly
 from outlast.core.content import Reply
 from outlast.core.settings import Seconds
+from outlast.core.times import epoch_ms
 from outlast.errors import UsageError
-from outlast.models import ScriptedModel, call
+from outlast.models import ScriptedModel
 from outlast.models.base import Delta, ModelError, ModelRequest
 from outlast.models.scripted import Script
+from outlast.public_url import read_public_url
 from outlast.server.process import ensure_server
+from outlast.store.base import off_loop
+from outlast.testing import time_skipping
+from outlast.testing.time_skipping import SkippingClock
 from outlast.tools.tool import Duration
 from outlast.worker import Worker
 from outlast.worker.settings import Settings
-
-__all__ = ["Rehearsal", "call", "rehearse"]
 
 _KEEPER = """
 import pathlib, shutil, sys
@@ -53,6 +50,7 @@ from outlast.server.process import stop_server
 stop_server(pathlib.Path(sys.argv[1]))
 shutil.rmtree(sys.argv[1], ignore_errors=True)
 """
+T = TypeVar("T")
 _starting = threading.Lock()
 
 
@@ -64,6 +62,7 @@ async def rehearse(
     deps: Any = None,
     workspace: str | os.PathLike[str] | None = None,
     timeout: Duration = 60,
+    public_url: str = "http://localhost",
 ) -> AsyncIterator["Rehearsal"]:
     """Serve `agent` for one test, with a store of its own. No cluster or store that the environment names is used.
 
@@ -73,6 +72,7 @@ async def rehearse(
         deps: What tools get as `ctx.deps`. It lives through crashes, as a real database would.
         workspace: By default, an empty folder that is removed afterwards.
         timeout: How long `send` and `wait` wait before they fail the test: seconds, or text such as `"2m"`.
+        public_url: What `ctx.callback_url` begins with. To take callbacks, serve `create_app(rehearsal.client)` there.
     """
     if not isinstance(agent, Agent):
         raise UsageError("`rehearse` takes an `Agent`. Load a file with `Agent.from_file(path)`.")
@@ -95,7 +95,9 @@ async def rehearse(
             workspace = home / "workspace"
             workspace.mkdir()
         async with await Client.connect(temporal, store=_store_in(home)) as client:
-            rehearsal = Rehearsal(agent, deps, client, temporal, home, Path(workspace).absolute(), requests, timeout_s)
+            rehearsal = Rehearsal(
+                agent, deps, client, temporal, home, Path(workspace).absolute(), requests, timeout_s, public_url
+            )
             await rehearsal._start_worker()
             try:
                 yield rehearsal
@@ -150,6 +152,7 @@ class Rehearsal:
         workspace: Path,
         requests: list[ModelRequest],
         timeout_s: float,
+        public_url: str,
     ) -> None:
         self._queue = f"test-{secrets.token_hex(6)}"
         client._backend.routing = _RehearsalRouting(agent.name, self._queue, workspace)
@@ -163,6 +166,8 @@ class Rehearsal:
         self._temporal = temporal
         self._home = home
         self._timeout_s = timeout_s
+        self._public_url, self._clock = read_public_url(public_url), SkippingClock()
+        client._backend.now_ms = self._clock.now_ms
         self._loop = asyncio.get_running_loop()
         self._plans: list[_PlannedCrash] = []
         self._begun: list[str] = []
@@ -191,17 +196,52 @@ class Rehearsal:
         return await self.wait()
 
     async def wait(self) -> Status:
-        """Wait until the run has ended or needs a person, and return its status."""
-        waiting = asyncio.ensure_future(self.run.wait())
+        """Wait until the run has ended, sleeps, or needs a person or a result. A model's backoff is skipped."""
+        while True:
+            status = await self._in_time(self.run.wait(), self._until_asleep())
+            backoffs = [each.deadline for each in status.timers if each.kind == "backoff" and each.deadline]
+            if not (backoffs and status.moves_by_itself):
+                return status
+            await self._skip(max(epoch_ms(min(backoffs)) - self._clock.now_ms(), 1) / 1000)
+
+    async def skip(self, duration: Duration) -> Status:
+        """Let time pass at once, and `wait`. Each deadline within `duration` is met in turn."""
+        await self._skip(duration)
+        return await self.wait()
+
+    async def complete(self, result: Any = None, *, call: str | None = None, failed: bool = False) -> Status:
+        """Give a deferred call its result, and `wait`. `call` may be left out if only one waits."""
+        waiting = [each.call for each in (await self.run.status()).deferred]
+        if call is None and len(waiting) != 1:
+            raise UsageError(f"Say which `call` is meant. Those that wait are: {', '.join(waiting) or 'none'}.")
+        await self.run.complete(call or waiting[0], result, failed=failed)
+        return await self.wait()
+
+    async def _skip(self, duration: Duration) -> None:
+        backend = self.client._backend
+        await time_skipping.skip(
+            backend, self._clock, duration, lambda: self._in_time(time_skipping.until_all_rest(backend.store))
+        )
+
+    async def _until_asleep(self) -> Status:
+        stored = await self.run._stored()
+        while not await off_loop(time_skipping.is_at_rest, stored):
+            await asyncio.sleep(time_skipping.LOOK_AGAIN_S)
+        return await self.run.status()
+
+    async def _in_time(self, *work: Coroutine[Any, Any, T]) -> T:
+        """Return the result of whichever ends first, or fail the test."""
+        tasks = [asyncio.create_task(each) for each in work]
         try:
-            if not (await asyncio.wait([waiting], timeout=self._timeout_s))[0]:
-                await self._restarted()
-                steps = ", ".join(await self.steps())
-                raise AssertionError(f"The run is still at work after {self._timeout_s:g} s. Its steps: {steps}.")
+            done, _ = await asyncio.wait(tasks, timeout=self._timeout_s, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            waiting.cancel()
+            for task in tasks:
+                task.cancel()
         await self._restarted()
-        return waiting.result()
+        if not done:
+            steps = ", ".join(await self.steps())
+            raise AssertionError(f"The run is still at work after {self._timeout_s:g} s. Its steps: {steps}.")
+        return done.pop().result()
 
     async def steps(self) -> list[str]:
         """Return how each step of the run ended, such as `["model completed", "refund uncertain"]`."""
@@ -210,6 +250,7 @@ class Rehearsal:
 
     async def _start_worker(self) -> None:
         worker = _CrashingWorker(self._agent, self._deps, self._queue, self._temporal, self._home, self._trip)
+        worker._system, worker._public_url = self._clock, self._public_url
         self._worker = await worker.__aenter__()
 
     def _trip(self, job: Job, after: bool) -> bool:
@@ -262,7 +303,14 @@ class _CrashingWorker(Worker):
         self, agent: Agent, deps: Any, queue: str, temporal: Temporal, home: Path, dies: Callable[[Job, bool], bool]
     ) -> None:
         super().__init__(
-            agent, deps=deps, task_queue=queue, name="test", grace=0, address=temporal, store=_store_in(home)
+            agent,
+            deps=deps,
+            task_queue=queue,
+            name="test",
+            grace=0,
+            address=temporal,
+            store=_store_in(home),
+            public_url="",
         )
         self._home = home
         self._dies = dies

@@ -1,0 +1,56 @@
+"""Giving a deferred call its result."""
+
+from typing import Any
+
+from outlast.client.advice import typed
+from outlast.client.backend import Backend
+from outlast.client.commands import deliver, find_earlier_send, make_command
+from outlast.core.commands import Complete
+from outlast.core.content import Text
+from outlast.core.deferred import why_not_completed
+from outlast.errors import ConflictError
+from outlast.store.base import off_loop
+from outlast.store.results import claim_result, who_completed
+from outlast.store.runs import StoredRun
+from outlast.tools.results import to_content
+
+
+async def complete(
+    backend: Backend, top: StoredRun, call: str, result: Any, command_id: str | None, by: str | None, **fields: Any
+) -> None:
+    parts = () if result is None else to_content(result)
+    text = "\n".join(part.text for part in parts if isinstance(part, Text))
+    attachments = tuple(part for part in parts if not isinstance(part, Text))
+    command = make_command(Complete, command_id, by, call=call, result=text, attachments=attachments, **fields)
+    await backend.connection()  # If the server cannot be reached, nothing is left half accepted.
+    stored, command = await off_loop(_with_its_run, top, command)
+    problem = await off_loop(_store, stored, command, command_id is not None)
+    # Also after a refusal: whoever was first may have died before signalling.
+    if not problem or await off_loop(stored.has_commands):
+        await deliver(backend, stored, command, is_durable=True)
+    if problem:
+        raise ConflictError(f"Cannot complete {top.record.run}: {problem}. See `{typed('status', top.record.run)}`.")
+
+
+def _with_its_run(stored: StoredRun, command: Complete) -> tuple[StoredRun, Complete]:
+    """Follow a call's id down to the sub-agent that made it."""
+    call = command.call
+    while "/" in call:
+        child_id, _, rest = call.partition("/")
+        child = stored.checkpoints.load().state.children.get(child_id)
+        if child is None or (found := StoredRun.find(stored.store, child.record.run)) is None:
+            break
+        stored, call = found, rest
+    return stored, command.model_copy(update={"call": call})
+
+
+def _store(stored: StoredRun, command: Complete, may_be_repeat: bool) -> str | None:
+    """Make the command durable, or return why it is refused."""
+    problem = why_not_completed(stored.checkpoints.load().state, command.call)
+    command = command.model_copy(update={"attachments": stored.by_reference(command.attachments)})
+    if may_be_repeat and find_earlier_send(stored, command, keep=not problem)[1]:
+        return claim_result(stored, command)
+    if problem := who_completed(stored, command.call) or problem:
+        return problem
+    stored.put_command(command)
+    return claim_result(stored, command)  # If it has lost, the worker logs it as failed.

@@ -1,7 +1,8 @@
 """Removing secrets from text. Whatever a tool emits passes through a `Redactor` before it is cut, shown or stored.
 
-A redactor removes the values that it is given, and the password in any address or connection string. No secret spans
-lines, since each line of a longer one counts as its own. So line numbers stay true, and a stream can go line by line.
+A redactor removes the values that it is given, the password in any address or connection string, and Outlast's own
+callback tokens. No secret spans lines, since each line of a longer one counts as its own. So line numbers stay true,
+and a stream can go line by line.
 
 The program behind `search` imports this file by itself, so it may import only the standard library.
 """
@@ -15,6 +16,7 @@ from urllib.parse import quote
 
 MIN_SECRET_CHARS = 6
 """A shorter value would match ordinary text."""
+CALLBACK_TOKEN_PREFIX = "olcb_"
 _FRAGMENT_CHARS = 16
 _CONTEXT_CHARS = 200
 _MAX_USER_CHARS = 300
@@ -39,6 +41,7 @@ _NAMED_PASSWORD = re.compile(
         (?: '([^'\n]{1,1024})' | \{([^}\n]{1,1024})\} | ([^\s;"'`\\]{1,1024}) )""",
     re.VERBOSE | re.IGNORECASE,
 )
+_CALLBACK_TOKEN = re.compile(CALLBACK_TOKEN_PREFIX + "[0-9a-f]{32}")
 _MYSQL_ADDRESS = re.compile(r"@(?:tcp|unix)\(")
 _MYSQL_LOGIN = re.compile(r"""\w:([^\s"'`]+)\Z""")
 _QUERY_NAME = re.compile(r"[?&]\w+\Z")
@@ -142,6 +145,7 @@ def _common_prefix_length(one: str, other: str) -> int:
 
 
 def _passwords(text: str) -> Iterator[_Span]:
+    yield from ((*found.span(), "") for found in _CALLBACK_TOKEN.finditer(text))
     for start, end in (*_in_addresses(text), *_in_connection_strings(text)):
         if start < end and not _STAND_IN.fullmatch(text, start, end):
             yield start, end, ""

@@ -9,7 +9,7 @@ from jsonschema import Draft202012Validator
 
 from outlast.agent import definition, edges, harness, regions, stages, toolbox
 from outlast.core.settings import Effect, Policy, Taint
-from outlast.core.spec import Checkpointing, FanOut, Limits, ModelSpec, Recovery, RegionKind, ToolSpec
+from outlast.core.spec import Checkpointing, Deadlines, FanOut, Limits, ModelSpec, Recovery, RegionKind, ToolSpec
 from outlast.tools import mcp
 
 ROOT = Path(__file__).parent.parent
@@ -22,6 +22,7 @@ KEYS = {
     "harness": harness.HarnessTable.model_fields,
     "limits": Limits.model_fields,
     "recovery": Recovery.model_fields,
+    "deadlines": Deadlines.model_fields,
     "workspace": definition.WorkspaceTable.model_fields,
     "checkpoints": Checkpointing.model_fields,
     "tool": toolbox.OptionsTable.model_fields,
@@ -53,6 +54,7 @@ def test_the_schema_has_the_words_that_the_loader_takes():
     for model, keys in {
         ToolSpec: "on_taint",
         FanOut: "on_failure",
+        Deadlines: "on_timeout",
         Recovery: "on_restart on_uncertain on_stall",
     }.items():
         types |= {key: model.model_fields[key].annotation for key in keys.split()}

@@ -1,6 +1,6 @@
 """Takes a payment with examples/payments.py, through a SIGKILL and a deploy, and then skips three days.
 
-    pip install 'outlast[server]'
+    pip install '.[web]'
     python examples/demos/payment.py
 
 The model is a script, and this program is the payment provider. All else is real: Temporal, the workers, and the HTTP
@@ -81,9 +81,8 @@ async def show(stack: ExitStack) -> None:
         async with TimeSkippingWorker(edited) as worker:
             print("3. A new version of the agent is deployed.")
             (payment,) = received["/payments"]
-            print(
-                f"4. The provider calls back over HTTP, and gets {await asyncio.to_thread(call_back, payment['notify'])}."
-            )
+            code = await asyncio.to_thread(call_back, payment["notify"])
+            print(f"4. The provider calls back over HTTP, and gets {code}.")
 
             await worker.skip("71h")
             status = await turn.run.status()

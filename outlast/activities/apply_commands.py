@@ -1,5 +1,6 @@
 """Applying commands to a run, after recovery has closed what it can."""
 
+import asyncio
 import json
 
 from outlast.activities import restore
@@ -12,14 +13,17 @@ from outlast.activities.recovery import close_lost_steps, held_by
 from outlast.activities.subagents import read_child_statuses, sync_children
 from outlast.core.change import Change
 from outlast.core.command_handlers import apply_statuses_and_commands
-from outlast.core.commands import Command, Malformed, Restore, WorkerRestarted, parse_signal
+from outlast.core.commands import Answer, Command, Malformed, Restore, WorkerRestarted, parse_signal
 from outlast.core.cursor import ChildNotice, Commit, Signal
 from outlast.core.deadlines import end_due_waits
+from outlast.core.events import timestamp
 from outlast.core.text import clean_json
-from outlast.core.waits import next_deadline_ms
+from outlast.core.waits import next_deadline_ms, pending_of
 from outlast.errors import DamagedError, DeletedRunError
 from outlast.store import feed
 from outlast.store.envelope import NewerFormatError
+
+_LOOK_AGAIN_S = 1
 
 
 async def repair_for_restore(host: Host, run_id: str, commit: Commit, error: DamagedError) -> None:
@@ -40,6 +44,7 @@ async def apply_commands(host: Host, run: OpenRun, commit: Commit, tracker: Prog
     """Apply the children's news, the signals and the inbox. Return the children whose workflows must be told."""
     signalled = [_command(signal) if signal.name else signal.id for signal in commit.signals]
     restarts = [each for each in signalled if isinstance(each, WorkerRestarted)]
+    may_expire = not await _is_answer_on_its_way(run)
     stored = await run.system.call_store(run.stored.commands)
     await run.journal.refresh()
     # The signal proves nothing, since anyone can send it. A worker that can be seen to live is left alone.
@@ -61,7 +66,8 @@ async def apply_commands(host: Host, run: OpenRun, commit: Commit, tracker: Prog
 
     def rule(change: Change) -> None:
         apply_statuses_and_commands(change, statuses, (*restarts, *ready))
-        end_due_waits(change)
+        if may_expire:
+            end_due_waits(change)
 
     tracker.phase = "applying"
     # People edit files between turns and before they settle a call, and children share the workspace.
@@ -80,6 +86,21 @@ async def apply_commands(host: Host, run: OpenRun, commit: Commit, tracker: Prog
         await run.system.call_store(run.stored.drop_commands, [command.id for command in stored])
         feed.wake(run.record.uid)
     return to_tell
+
+
+async def _is_answer_on_its_way(run: OpenRun) -> bool:
+    """Return whether a run above this one has yet to pass on an answer, which a request that is due must wait for.
+
+    An answer leaves an inbox only once it is in the one below, so a look from the top down cannot miss it.
+    """
+    now = timestamp(run.system.now_ms())
+    requests = pending_of(run.journal.state, is_brief=True) if run.ancestors else ()
+    if any(each.deadline and each.deadline <= now and not each.child for each in requests):
+        for ancestor in run.ancestors:
+            if any(isinstance(each, Answer) for each in await run.system.call_store(ancestor.commands)):
+                await asyncio.sleep(_LOOK_AGAIN_S)  # The workflow comes back at once, since the deadline has passed.
+                return True
+    return False
 
 
 def _in_order(

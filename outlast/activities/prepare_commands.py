@@ -28,10 +28,11 @@ async def _with_result_stored(run: OpenRun, command: Complete, waiting: Waiting)
     state = await run.journal.refresh()
     if command.id in state.applied:
         return command
+    expected = state.results_expected(command.call)
     if problem := why_not_completed(state, command.call):
-        problem = await run.system.call_store(who_completed, run.stored, command.call) or problem
+        problem = await run.system.call_store(who_completed, run.stored, command.call, expected) or problem
     else:
-        problem = await run.system.call_store(claim_result, run.stored, command)
+        problem = await run.system.call_store(claim_result, run.stored, command, expected)
     if problem:
         return Malformed(id=command.id, type=command.type, problem=problem)
     outcome = await store_outcome(run, [Text(text=command.result)], waiting, is_error=command.failed)

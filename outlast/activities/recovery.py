@@ -80,7 +80,7 @@ async def reconcile_call(job: Job, step: Step) -> None:
     await job.sign_in()
     verdict = None
     # This is asked before the tool looks, since a worker may still act between that look and its death.
-    is_dead = not uncertainty.is_deferred and _is_dead(job.host, uncertainty.receipt)
+    is_dead = _is_dead(job.host, uncertainty.receipt)
     if is_dead and not uncertainty.over:
         await job.host.liveness.kill_processes(uncertainty.receipt.incarnation)
     if tool := find_tool(job, await run.journal.spec(state.head.turn.spec), call.name):
@@ -102,6 +102,8 @@ async def reconcile_call(job: Job, step: Step) -> None:
     found: Outcome | Literal["not_done", "fenced"] | None = None
     if isinstance(verdict, Done):
         found = await store_outcome(run, to_content(verdict.result), job.tracker.waiting_on, is_error=False)
+    elif isinstance(verdict, NotDone) and tool and (tool.defers or uncertainty.is_deferred):
+        found = "fenced" if verdict.fenced else None  # What the tool has begun goes on without its worker.
     elif isinstance(verdict, NotDone):
         found = "fenced" if verdict.fenced or is_dead else "not_done"
 

@@ -36,6 +36,7 @@ from outlast.core.turn import Step, WorkKind
 from outlast.errors import DamagedError, DeletedRunError, MissingKeyError, StoreError
 from outlast.names import GIVEN_BACK
 from outlast.store.children import ParentDeletedError
+from outlast.store.results import callback_key
 from outlast.worker_secrets import step_redactor
 
 _STEP_RUNNERS: dict[WorkKind, Callable[[Job, Step], Awaitable[None]]] = {
@@ -187,6 +188,9 @@ async def _in_workspace(job: Job, step: Step) -> None:
     try:
         job.host.workspace(job.run.record)
         await prepare_workspace(job.host, job.run, step, job.tracker.waiting_on)
+        if step.call and job.host.config.public_url and not job.run.callback_key:
+            run, waiting = job.run, job.tracker.waiting_on
+            run.callback_key = await run.journal.retry_forever(callback_key, run.stored, waiting=waiting)
         if job.ticket in job.run.journal.state.steps:
             await _STEP_RUNNERS[step.kind](job, step)
     except OutsideRootError as error:

@@ -34,7 +34,6 @@ from outlast.core.steps import Lost, StepResult, end_step, make_receipt
 from outlast.core.text import clean, clip
 from outlast.core.tool_calls import Outcome, record_late
 from outlast.core.turn import Claim, Elicitation, Step
-from outlast.store.results import callback_key
 from outlast.tools import guard
 from outlast.tools.context import ToolContext, ToolError
 from outlast.tools.tool import Returned, Tool, adjusted
@@ -61,8 +60,6 @@ async def call_tool(job: Job, step: Step) -> None:
     tool = find_tool(job, spec, call.name)
     stricter = run.agent.stricter_tool(spec, call.name)
     timeout_s = (tool and tool.timeout_s) or limits.tool_timeout
-    if job.host.config.public_url and tool and not (tool.builtin or run.callback_key):
-        run.callback_key = await run.journal.retry_forever(callback_key, run.stored, waiting=tracker.waiting_on)
     asking = {"_answered": state.calls[step.call].elicitation, "_ask": partial(ask_live, job, step.call)}
     ctx = job.host.context(run, step.call, tracker, _timeout_s=timeout_s, **asking)
     try:

@@ -110,6 +110,10 @@ def _describe_events(events: Sequence[Event], labels: dict[str | None, str]) -> 
                 phrases.append("paused" if event.kind == "pause" else f"asked a person ({event.kind})")
             case "input.resolved":
                 phrases.append(f"{event.decision} {event.tool or ''}".strip())
+            case "wait.started" if event.kind == "result":
+                phrases.append(f"deferred {event.tool}")
+            case "wait.ended" if event.kind == "backoff":
+                phrases.append("ended a backoff")
             case "run.restored":
                 restored = event.restored
                 verb = f"forked from {restored.origin} at" if restored.origin else "restored to"

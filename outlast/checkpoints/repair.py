@@ -13,7 +13,8 @@ from outlast.core.commands import Interrupt
 from outlast.core.cursor import call_label
 from outlast.core.events import Event, messages_in
 from outlast.core.restore import Since
-from outlast.core.state import Head, State
+from outlast.core.state import CutOffCall, Head, State
+from outlast.core.turn import Receipt
 from outlast.errors import DamagedError
 from outlast.store.checkpoint import LINK_CHARS, LoadedState
 from outlast.store.runs import StoredRun
@@ -61,6 +62,7 @@ def plan_repair(stored: StoredRun, seen_version: int, now_ms: int) -> RepairPlan
     repaired.events += _UNSEEN * (last - readable)
     repaired.steps += _UNSEEN * len(since.damaged)
     repaired.tickets += _UNSEEN * len(since.damaged)
+    repaired.cut_off |= _calls_left_open(log)
     if stored.record.parent:
         for write in since.writes:
             effects.add(repaired.effects, write.call, Effect(label=call_label(write.tool, write.arguments, 120)))
@@ -77,6 +79,18 @@ def plan_repair(stored: StoredRun, seen_version: int, now_ms: int) -> RepairPlan
     lost = [command for command in dict.fromkeys(queued) if command not in accounted_for]
     state = State(last, repaired, {}, tuple(dict.fromkeys(applied)))
     return RepairPlan(LoadedState(state, link if readable == last else ""), sound.state, since, log, lost)
+
+
+def _calls_left_open(log: list[Event]) -> dict[str, CutOffCall]:
+    """Return the dispatched calls whose ends are not in the log, so that a result which comes later is still taken."""
+    calls = {}
+    for event in log:
+        if event.type == "step.started" and event.call and event.tool and event.worker:
+            receipt = Receipt(token="", worker=event.worker, incarnation="", claimed_ms=0, step=event.step)
+            calls[event.call] = CutOffCall(tool=event.tool, receipt=receipt)
+        elif event.type == "step.ended":
+            calls.pop(event.call or "", None)
+    return calls
 
 
 def interrupt_children(stored: StoredRun) -> list[str]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 from outlast.checkpoints.export import import_run
 from outlast.client.backend import Backend
 from outlast.client.commands import make_command
-from outlast.client.messages import Duration, send_message, timed
+from outlast.client.messages import send_message, timed
 from outlast.client.operations import Pollers
 from outlast.client.other_store import refuse_if_elsewhere
 from outlast.client.priority import with_priority
@@ -27,6 +27,7 @@ from outlast.core.commands import Send
 from outlast.core.content import File, Image, Message
 from outlast.core.lifecycle import RunState
 from outlast.core.record import RunRecord
+from outlast.core.settings import Duration
 from outlast.core.text import one_line
 from outlast.errors import UsageError
 from outlast.names import queue_of

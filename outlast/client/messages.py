@@ -1,19 +1,18 @@
 """Sending a message to a run that exists."""
 
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from outlast.client.backend import Backend
 from outlast.client.commands import deliver, find_earlier_send, make_command, with_blobs_stored
 from outlast.core.command_handlers import validate_command, why_not_scheduled
 from outlast.core.commands import Send
+from outlast.core.settings import Duration
 from outlast.core.times import MAX_WAIT_MS, TOO_FAR, parse_time
 from outlast.errors import ConflictError, UsageError
 from outlast.store.base import off_loop
 from outlast.store.runs import StoredRun
 from outlast.store.stored_status import read_status
 from outlast.telemetry.settings import current_traceparent
-
-Duration = float | str | timedelta
 
 
 def timed(backend: Backend, command: Send, at: datetime | str | None, delay: Duration | None) -> Send:

@@ -10,7 +10,7 @@ from outlast.core.content import Text
 from outlast.core.deferred import why_not_completed
 from outlast.errors import ConflictError
 from outlast.store.base import off_loop
-from outlast.store.results import claim_result, who_completed
+from outlast.store.results import claim_result, has_claimed, who_completed
 from outlast.store.runs import StoredRun
 from outlast.tools.results import to_content
 
@@ -46,11 +46,12 @@ def _with_its_run(stored: StoredRun, command: Complete) -> tuple[StoredRun, Comp
 
 def _store(stored: StoredRun, command: Complete, may_be_repeat: bool) -> str | None:
     """Make the command durable, or return why it is refused."""
-    problem = why_not_completed(stored.checkpoints.load().state, command.call)
+    state = stored.checkpoints.load().state
+    problem, expected = why_not_completed(state, command.call), state.results_expected(command.call)
     command = command.model_copy(update={"attachments": stored.by_reference(command.attachments)})
     if may_be_repeat and find_earlier_send(stored, command, keep=not problem)[1]:
-        return claim_result(stored, command)
-    if problem := who_completed(stored, command.call) or problem:
+        return None if has_claimed(stored, command) else claim_result(stored, command, expected)
+    if problem := who_completed(stored, command.call, expected) or problem:
         return problem
     stored.put_command(command)
-    return claim_result(stored, command)  # If it has lost, the worker logs it as failed.
+    return claim_result(stored, command, expected)  # If it has lost, the worker logs it as failed.

@@ -11,7 +11,7 @@ from outlast.client.checkpoints import CheckpointMethods
 from outlast.client.commands import deliver, deliver_answer, find_earlier_send, first_answer, make_command, who_answered
 from outlast.client.edits import check_edit
 from outlast.client.follow import Until, follow
-from outlast.client.messages import Duration, send_message, timed
+from outlast.client.messages import send_message, timed
 from outlast.client.status import Status, stored_status
 from outlast.client.tree_status import LiveStatuses
 from outlast.client.unserved import finish_cancelling, is_served
@@ -33,6 +33,7 @@ from outlast.core.commands import (
 from outlast.core.content import File, Image
 from outlast.core.events import Event, messages_in, timestamp
 from outlast.core.lifecycle import answered_by
+from outlast.core.settings import Duration
 from outlast.errors import ConflictError, TurnError, UsageError
 from outlast.names import WAKE_SIGNAL
 from outlast.store.base import off_loop

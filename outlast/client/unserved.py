@@ -11,7 +11,7 @@ from outlast.client.operations import Pollers
 from outlast.client.queues import is_local
 from outlast.core.change import Change
 from outlast.core.command_handlers import apply_command, apply_statuses_and_commands
-from outlast.core.commands import Cancel, Complete
+from outlast.core.commands import Cancel, Complete, Malformed
 from outlast.core.content import Text, text_of
 from outlast.core.reasons import Reason
 from outlast.core.steps import Lost, end_lost_steps
@@ -23,7 +23,9 @@ from outlast.incarnations import Incarnations
 from outlast.store.base import off_loop
 from outlast.store.children import hand_over, note_handed_over, read_child
 from outlast.store.journal import Journal
+from outlast.store.results import claim_result
 from outlast.store.runs import StoredRun
+from outlast.worker_secrets import worker_redactor
 
 _MAX_RESULT_CHARS = 30_000
 
@@ -54,9 +56,10 @@ async def finish_cancelling(backend: Backend, stored: StoredRun) -> bool:
         if Incarnations(home()).fate(each.incarnation) == "dead"
     }
 
-    # Only a worker knows the secrets that a result must not keep.
-    if any(isinstance(each, Complete) for each in commands):
+    results = [each for each in commands if isinstance(each, Complete)]
+    if any(len(each.result) > _MAX_RESULT_CHARS for each in results):  # Only a worker can store a long result apart.
         return False
+    commands = [await _checked(journal, each) if isinstance(each, Complete) else each for each in commands]
 
     def rule(change: Change) -> None:
         end_lost_steps(change, lost)
@@ -78,6 +81,13 @@ async def finish_cancelling(backend: Backend, stored: StoredRun) -> bool:
         handle = (await backend.connection()).temporal.get_workflow_handle(stored.record.run)
         await handle.terminate(reason="The run was cancelled while no worker served it.", rpc_timeout=RPC_TIMEOUT)
     return True
+
+
+async def _checked(journal: Journal, command: Complete) -> Complete | Malformed:
+    expected = journal.state.results_expected(command.call)
+    if expected and (problem := await off_loop(claim_result, journal.stored, command, expected)):
+        return Malformed(id=command.id, type=command.type, problem=problem)
+    return command.model_copy(update={"result": worker_redactor(frozenset()).redact(command.result)})
 
 
 async def _cancel_children(backend: Backend, journal: Journal) -> None:

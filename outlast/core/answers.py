@@ -8,10 +8,11 @@ from outlast.core.change import Change
 from outlast.core.commands import Answer, Approve, Deny, Extend, Resolve, Send
 from outlast.core.content import Text
 from outlast.core.events import Decision, InputResolved, LoggedMessage, Pending, shown_arguments
-from outlast.core.lifecycle import is_withdrawn_by
+from outlast.core.lifecycle import WITHDRAWN_BY_MESSAGE
 from outlast.core.messages import queue_message
 from outlast.core.reasons import Reason
 from outlast.core.spec import CONVERSATION
+from outlast.core.state import Queued
 from outlast.core.text import clip
 from outlast.core.tool_calls import Outcome, close_undispatched, settle
 from outlast.core.waits import (
@@ -133,23 +134,21 @@ def withdraw(change: Change, wait: Wait, by: str) -> None:
             assert_never(wait)
 
 
-def withdraw_calls(change: Change, command: Send) -> None:
+def withdraw_calls(change: Change, message: Queued) -> None:
     """Close the calls that wait to be dispatched, so that the model reads a message first. Deny those of children."""
-    turn = change.turn
-    running = {step.call for step in turn.steps.values() if step.claim}
+    turn, running = change.turn, change.turn.running_calls
     for wait in waits_of(change.state):
         if isinstance(wait, ApprovalWait | QuestionWait) and wait.call not in running:
-            withdraw(change, wait, command.by)
+            withdraw(change, wait, message.by)
         elif isinstance(wait, ChildWait):
-            requests = [each for each in wait.requests(change.state, True) if is_withdrawn_by(command, each)]
-            for request in requests:
-                why = f"They withdrew it with this message: {clip(command.text, 4000)}"
-                denial = Deny(id=f"withdrawn-{change.head.events}", call=request.call, by=command.by, why=why)
+            for request in [each for each in wait.requests(change.state, True) if each.kind in WITHDRAWN_BY_MESSAGE]:
+                why = f"They withdrew it with this message: {clip(message.entry.message.text, 4000)}"
+                denial = Deny(id=f"withdrawn-{change.head.events}", call=request.call, by=message.by, why=why)
                 take_answer(change, wait, request, denial)
     for call_id, call in list(turn.calls.items()):
         if call.state in ("asking", "question", "ready") and call_id not in running:
             text = "Not run: a message has withdrawn this call. Read the message first."
-            close_undispatched(change, call_id, "denied", Reason.WITHDRAWN, text, command.by)
+            close_undispatched(change, call_id, "denied", Reason.WITHDRAWN, text, message.by)
 
 
 def _take_review(change: Change, command: Answer) -> None:

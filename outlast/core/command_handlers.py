@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
-from outlast.core import deferred, fan_out, forms, messages, subagents
-from outlast.core.answers import take_answer, withdraw, withdraw_calls
+from outlast.core import deferred, fan_out, forms, messages, sleep, subagents
+from outlast.core.answers import take_answer, withdraw
 from outlast.core.assignment import Assignment
 from outlast.core.change import Change
 from outlast.core.commands import (
@@ -164,8 +164,6 @@ def _apply_control_command(change: Change, command: Command) -> None:
         case "send":
             _note_sender(change, command)
             messages.queue_message(change, command)
-            if command.withdraw_calls and change.head.turn:
-                withdraw_calls(change, command)
             for wait in waits_of(change.state):
                 if isinstance(wait, LimitWait) and wait.limit.reason == Reason.MAX_REPEATS:
                     withdraw(change, wait, command.by)  # The message may be what gets the model out of its circle.
@@ -175,6 +173,9 @@ def _apply_control_command(change: Change, command: Command) -> None:
             _stop(change, command)
         case "pause":
             _pause(change, command)
+        case "resume" if command.only_wakes:
+            sleep.wake(change, sleep.FOR_PARENT)
+            subagents.wake_children(change)
         case "resume":
             _unpause(change, command)
             subagents.resume_children(change, command)

@@ -116,6 +116,8 @@ class Pause(_Command):
 
 class Resume(_Command):
     type: Literal["resume"] = TAG
+    only_wakes: bool = False
+    """From a parent that has had a message: end any sleep, and leave a pause as it is."""
 
 
 class Approve(_Command):
@@ -234,7 +236,7 @@ def parse_signal(command_id: str, name: str, body: Any) -> Command | Malformed:
         return Malformed(id=command_id, type=name, problem="its input must be one JSON object")
     if body and ("attachments" in body or "history" in body):
         return Malformed(id=command_id, type=name, problem="attachments and history need an Outlast client")
-    if body and (own := sorted(body.keys() & {"ceiling", "is_final"})):
+    if body and (own := sorted(body.keys() & {"ceiling", "is_final", "only_wakes"})):
         return Malformed(id=command_id, type=name, problem=f"only a run's parent may give `{own[0]}`")
     if body and "at" in body and (not isinstance(body["at"], str) or "delay" in body):
         return Malformed(id=command_id, type=name, problem="give either `at`, as a time in ISO 8601, or `delay`")

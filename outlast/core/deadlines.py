@@ -14,7 +14,7 @@ from outlast.core.loop import advance
 from outlast.core.progress import duration
 from outlast.core.reasons import Reason
 from outlast.core.tool_calls import close_undispatched
-from outlast.core.turn import Stop
+from outlast.core.turn import BY_DEADLINE, Stop
 from outlast.core.waits import (
     ApprovalWait,
     BackoffWait,
@@ -26,8 +26,6 @@ from outlast.core.waits import (
     next_deadline_ms,
     waits_of,
 )
-
-_BY = "its deadline"
 
 
 def end_due_waits(change: Change) -> None:
@@ -62,12 +60,16 @@ def _give_up_on_person(change: Change, wait: ApprovalWait | QuestionWait | Revie
     (request,), timer = wait.requests(change.state, True), turn.timers[wait.call]
     detail = f"Nobody answered the {request.kind} within {duration(timer.until_ms - timer.since_ms)}."
     change.emit(
-        InputResolved(kind=request.kind, call=wait.call, tool=request.tool, decision="denied", by=_BY, detail=detail)
+        InputResolved(
+            kind=request.kind, call=wait.call, tool=request.tool, decision="denied", by=BY_DEADLINE, detail=detail
+        )
     )
     if change.spec.deadlines.on_timeout == "interrupt":
         # Running steps may finish, but a harness's would only go on waiting.
         at_once = bool(turn.harness)
-        stop_turn(turn, Stop(status="interrupted", reason=Reason.TIMEOUT, detail=detail, by=_BY, at_once=at_once))
+        stop_turn(
+            turn, Stop(status="interrupted", reason=Reason.TIMEOUT, detail=detail, by=BY_DEADLINE, at_once=at_once)
+        )
     if isinstance(wait, ReviewWait):
         turn.visit.transition = None
         if not turn.stop:  # To revise the work would only lead to the same wait again.
@@ -76,4 +78,4 @@ def _give_up_on_person(change: Change, wait: ApprovalWait | QuestionWait | Revie
         elicitation.refuse(change, wait.call, "cancel")
     else:
         text = f"Not run. {detail}" if isinstance(wait, ApprovalWait) else detail
-        close_undispatched(change, wait.call, "denied", Reason.TIMEOUT, text, _BY)
+        close_undispatched(change, wait.call, "denied", Reason.TIMEOUT, text, BY_DEADLINE)

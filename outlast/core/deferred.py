@@ -1,16 +1,18 @@
 """Results that come later. A deferred call keeps its receipt and its open step, and holds no worker.
 
 Its result is a `Complete` command, which may come at any time after the receipt: while the tool still runs, while the
-call waits, or after the call has been given up. Each call takes one.
+call waits, or after the call has been given up. A call takes one, but a write that a person has had dispatched again
+takes one for each dispatch.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from outlast.core import timers
 from outlast.core.change import Change
 from outlast.core.commands import Complete
 from outlast.core.content import Text
-from outlast.core.events import StepEnded, StepEndFields
+from outlast.core.events import CommandFailed, OutcomeLate, StepEnded, StepEndFields
 from outlast.core.progress import duration
 from outlast.core.reasons import Reason
 from outlast.core.state import CutOffCall, State
@@ -43,8 +45,7 @@ def why_not_completed(state: State, call_id: str) -> str | None:
     call = state.calls.get(call_id)
     if call and call.early_result:
         return f"{call_id} already has a result, from {call.early_result.by}"
-    is_dispatched = call and call.may_defer and (call.state == "deferred" or _is_running(state, call_id))
-    if is_dispatched or call_id in state.head.cut_off:
+    if state.results_expected(call_id):
         return None
     child_id, is_childs, childs_call = call_id.partition("/")
     if is_childs and child_id in state.children:
@@ -53,23 +54,41 @@ def why_not_completed(state: State, call_id: str) -> str | None:
     return f"no call {call_id} waits for a result" + (f" (open: {others})" if others else "")
 
 
-def _is_running(state: State, call_id: str) -> bool:
-    return any(step.call == call_id and step.claim for step in state.steps.values())
-
-
 def complete(change: Change, command: Complete) -> None:
     """Give a call its result. `why_not_completed` must have found nothing."""
-    call = change.state.calls.get(command.call)
-    if call and call.state == "deferred":
-        timers.end(change, "result", command.call, "completed", command.by, command.id)
-        end_with_outcome(change, _end_fields(change, command.call), outcome_of(command), command.by)
-    elif call and _is_running(change.state, command.call):
+    head, call_id = change.head, command.call
+    call, cut_off, outcome = change.state.calls.get(call_id), head.cut_off.get(call_id), outcome_of(command)
+    if head.restoring and call is None:
+        head.restoring.results.append(command)
+        return
+    expected = change.state.results_expected(call_id)
+    is_last = cut_off is None or cut_off.results + 1 >= expected
+    if cut_off and not is_last and command.failed:
+        # Nothing says which dispatch has failed, and another may yet take effect.
+        head.cut_off[call_id] = cut_off.model_copy(update={"results": cut_off.results + 1})
+        late = {"step": cut_off.receipt.step, "tool": cut_off.tool, "by": command.by, **outcome.shown()}
+        change.emit(OutcomeLate(call=call_id, status="failed", **late))
+        return
+    if call and call_id in change.turn.running_calls:
         call.early_result = command
-    else:
-        cut_off = change.head.cut_off[command.call]
+        return
+    if call and call.state == "deferred":
+        timers.end(change, "result", call_id, "completed", command.by, command.id)
+        end_with_outcome(change, _end_fields(change, call_id), outcome, command.by)
+    elif cut_off:
         if call:  # Even if it is about to be tried again, this spares it that.
             call.uncertainty = call.uncertainty or call.last_loss
-        record_late(change, command.call, cut_off.tool, cut_off.receipt, outcome_of(command), by=command.by)
+        record_late(change, call_id, cut_off.tool, cut_off.receipt, outcome, by=command.by)
+    if cut_off and not is_last:
+        head.cut_off[call_id] = cut_off.model_copy(update={"open_writes": expected, "results": cut_off.results + 1})
+
+
+def complete_after_restore(change: Change, commands: Iterable[Complete]) -> None:
+    for command in commands:
+        if problem := why_not_completed(change.state, command.call):
+            change.emit(CommandFailed(command=command.id, command_type=command.type, reason=problem))
+        else:
+            complete(change, command)
 
 
 def outcome_of(command: Complete) -> Outcome:
@@ -82,9 +101,18 @@ def await_late_result(change: Change, call_id: str, receipt: Receipt) -> None:
     """Remember a dispatch that has ended with no outcome, since what it began may still send one."""
     call, cut_off = change.turn.calls[call_id], change.head.cut_off
     if call.may_defer:
-        cut_off[call_id] = CutOffCall(tool=call.tool, receipt=receipt.model_copy(update={"before": ""}))
+        receipt = receipt.model_copy(update={"before": ""})
+        known = cut_off.get(call_id) or CutOffCall(tool=call.tool, receipt=receipt)
+        open_writes = known.open_writes + 1 if call.effect == "write" else 0
+        cut_off[call_id] = known.model_copy(update={"receipt": receipt, "open_writes": open_writes})
         if len(cut_off) > MAX_CUT_OFF_CALLS:
             del cut_off[next(iter(cut_off))]
+
+
+def note_undone(change: Change, call_id: str) -> None:
+    """The call's last dispatch is known never to act, so no result is owed for it."""
+    if (known := change.head.cut_off.get(call_id)) and known.open_writes:
+        change.head.cut_off[call_id] = known.model_copy(update={"open_writes": known.open_writes - 1})
 
 
 def give_up(change: Change, call_id: str, stop: Stop | None = None) -> None:

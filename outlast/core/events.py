@@ -98,6 +98,8 @@ class Waiting(Value):
     deadline: str | None = None
     by_client: bool = False
     """The tool has no body: the client is to carry the call out."""
+    tries: int = 1
+    """For a result: how many of the call's dispatches may have acted."""
     detail: str | None = None
     """For a backoff: what it waits for."""
 

@@ -107,6 +107,7 @@ ANSWERED_BY: dict[RequestKind, tuple[type[Answer], ...]] = {
     "review": (Approve, Deny, Send),
     "limit": (Extend,),
 }
+WITHDRAWN_BY_MESSAGE: tuple[RequestKind, ...] = ("approval", "question")
 
 
 def phase_of(state: State) -> Phase:
@@ -145,23 +146,16 @@ def answered_by(command: Command, pending: Sequence[Pending]) -> Pending | None:
     """
     if not isinstance(command, Answer):
         return None
-    if isinstance(command, Send) and (
-        command.ceiling or command.is_scheduled
-    ):  # With a ceiling, it is a parent's task.
+    # A message with a ceiling is a parent's task.
+    if isinstance(command, Send) and (command.ceiling or command.is_scheduled or command.withdraw_calls):
         return None
     has_attachments = isinstance(command, Send) and bool(command.attachments)
     for request in pending:
         if has_attachments and request.child:  # Only this run's own conversation can hold them.
             continue
-        if is_withdrawn_by(command, request):
-            continue
         if isinstance(command, ANSWERED_BY[request.kind]) and command.call in ("", request.call, request.id):
             return request
     return None
-
-
-def is_withdrawn_by(command: Command, request: Pending) -> bool:
-    return isinstance(command, Send) and command.withdraw_calls and request.kind in ("approval", "question")
 
 
 def after_commands(
@@ -174,9 +168,8 @@ def after_commands(
     still_open = tuple(pending)
     for command in commands:
         answered = answered_by(command, still_open)
-        still_open = tuple(
-            request for request in still_open if not (request is answered or is_withdrawn_by(command, request))
-        )
+        withdrawn = WITHDRAWN_BY_MESSAGE if isinstance(command, Send) and command.withdraw_calls else ()
+        still_open = tuple(each for each in still_open if each is not answered and each.kind not in withdrawn)
     types = {command.type for command in commands}
     if state in TERMINAL:
         return ("starting" if "send" in types else state), still_open

@@ -1,7 +1,7 @@
 """The turn loop. The journal ends every change with `advance`, which decides what the run does next."""
 
 from outlast.core import budgets, deferred, fan_out, regions, repeats, shares, sleep, stages, subagents
-from outlast.core.answers import withdraw
+from outlast.core.answers import withdraw, withdraw_calls
 from outlast.core.change import Change
 from outlast.core.content import attachments_of
 from outlast.core.events import LoggedMessage, TurnEnded, TurnStarted
@@ -11,7 +11,7 @@ from outlast.core.reasons import Reason
 from outlast.core.spec import CONVERSATION, AgentSpec
 from outlast.core.state import ITEMS, SET_ASIDE, Ending
 from outlast.core.tool_calls import close_call
-from outlast.core.turn import BACKOFF, Call, Stop, Turn
+from outlast.core.turn import BACKOFF, BY_DEADLINE, Call, Stop, Turn
 from outlast.core.waits import CallWait, waits_of
 
 
@@ -27,12 +27,16 @@ def _advance_once(change: Change) -> bool:
         if change.current is None or head.paused or head.restoring or not (head.queue or head.continues):
             return False
         return _begin_turn(change, change.current)
+    if turn.stop and turn.stop.by == BY_DEADLINE and not turn.running_calls:
+        turn.stop = turn.stop.model_copy(update={"at_once": True})  # It let only the running calls finish.
     if turn.stop and _close_for_stop(change, turn.stop):
         harness.wind_down(change)
         return end_turn(change, Ending(status=turn.stop.status, error=turn.stop.detail), turn.stop.reason, turn.stop.by)
     shares.answer_children(change)
     if head.queue:
-        sleep.wake_for_message(change)
+        sleep.wake(change, sleep.FOR_MESSAGE)
+    if message := next((each for each in head.queue.values() if each.withdraws_calls), None):
+        withdraw_calls(change, message)
     if head.paused:
         drop_planned_steps(change)
     elif turn.harness:
@@ -157,7 +161,7 @@ def _close_for_stop(change: Change, stop: Stop) -> bool:
             sleep.end(change, call_id, stop)
         elif call.state == "deferred" and stop.at_once:
             deferred.give_up(change, call_id, stop)
-    running = {step.call for step in turn.steps.values() if step.claim} | turn.children.keys()
+    running = turn.running_calls | turn.children.keys()
     waits = {wait.call: wait for wait in waits_of(change.state) if isinstance(wait, CallWait)}
     for call_id, call in list(turn.calls.items()):
         if call_id not in running and not _outlasts(call, stop):
@@ -174,7 +178,7 @@ def _outlasts(call: Call, stop: Stop) -> bool:
         return call.state in ("checking", "uncertain", "deferred")
     # The tool is asked what became of a deferred write, and can call it off. A cancel must need no worker.
     is_deferred = call.uncertainty is not None and call.uncertainty.is_deferred
-    return call.state == "checking" and is_deferred and stop.reason == Reason.INTERRUPTED
+    return call.state == "checking" and is_deferred and stop.reason in (Reason.INTERRUPTED, Reason.TIMEOUT)
 
 
 def end_turn(change: Change, ending: Ending, reason: Reason | None = None, by: str = "") -> bool:

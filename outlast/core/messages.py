@@ -1,5 +1,6 @@
 """Messages on their way to the model: scheduled for later, queued for its next call, or failed."""
 
+from outlast.core import subagents
 from outlast.core.change import Change
 from outlast.core.commands import Send, Withdraw
 from outlast.core.content import Message, Text
@@ -12,6 +13,7 @@ MAX_SCHEDULED = 100
 
 def queue_message(change: Change, command: Send) -> None:
     change.head.queue[command.id] = _as_queued(change, command)
+    subagents.wake_children(change)
 
 
 def schedule(change: Change, command: Send) -> None:
@@ -24,12 +26,20 @@ def _as_queued(change: Change, command: Send, at_ms: int = 0) -> Queued:
             change.add(Entry(message=message), taint=change.spec.region(CONVERSATION).taint)
     parts = ((Text(text=command.text),) if command.text.strip() else ()) + command.attachments
     entry = Entry(message=Message(role="user", parts=parts), role="request")
-    return Queued(entry=entry, by=command.by, why=command.why, traceparent=command.traceparent, at_ms=at_ms)
+    return Queued(
+        entry=entry,
+        by=command.by,
+        why=command.why,
+        traceparent=command.traceparent,
+        at_ms=at_ms,
+        withdraws_calls=command.withdraw_calls,
+    )
 
 
 def deliver_scheduled(change: Change, message_id: str) -> None:
     """Queue a message whose time has come. It was written before any open request, so it answers none."""
     change.head.queue[message_id] = change.head.scheduled.pop(message_id)
+    subagents.wake_children(change)
 
 
 def withdraw_scheduled(change: Change, command: Withdraw) -> None:

@@ -12,6 +12,7 @@ from outlast.core.events import Partial, StepEnded, StepEndFields, timestamp
 from outlast.core.model_failures import estimated_usage, has_next_model, take_next_model
 from outlast.core.own_tools import is_own_tool, tools_of, use_own_tool
 from outlast.core.reasons import Reason
+from outlast.core.sleep import SLEEP
 from outlast.core.state import Entry
 from outlast.core.text import after_reasoning, clip
 from outlast.core.tokens import tokens_of, with_hidden_tokens
@@ -20,6 +21,7 @@ from outlast.core.turn import Call, Step
 from outlast.core.window import take_summary
 
 MAX_UNUSABLE_REPLIES = 3
+_AFTER_SLEEP = "Not run: it came after `sleep` in the same reply. Make the call again if it is still wanted."
 
 
 @dataclass(frozen=True)
@@ -81,12 +83,16 @@ def take_reply(change: Change, step: Step, ended: StepEndFields, result: Replied
         )
         return
     taint = position.taint  # As it was when the calls were written, whatever one of them reads.
+    is_after_sleep = False
     for part, verdict in zip(message.calls, result.verdicts, strict=True):
-        if is_own_tool(change.spec, part.name) and verdict.ruling == "allow":
+        if is_after_sleep:  # Calls run at once, and this one may have been meant for later.
+            close_undispatched(change, part.id, "failed", Reason.INVALID_CALL, _AFTER_SLEEP)
+        elif is_own_tool(change.spec, part.name) and verdict.ruling == "allow":
             offered = tools_of(change.spec, position.stage)
             use_own_tool(change, part.id, next(each for each in offered if each.name == part.name))
         else:
             rule_on(change, part.id, verdict, taint)
+        is_after_sleep |= change.spec.sleep and part.name == SLEEP.name
     if not message.calls and not turn.stop:
         stages.take_final_reply(change, message.text, result.output, result.output_problem)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from outlast.core import fan_out
+from outlast.core import deferred, fan_out
 from outlast.core.change import Change, Source
 from outlast.core.content import Message, Text, ToolResult
 from outlast.core.cursor import call_label
@@ -109,6 +109,7 @@ def finish_restore(change: Change, source: Source, since: Since, files: FilesRes
         kept_conversation=keeps_conversation,
     )
     change.emit(RunRestored(restored=restored, by=command.by, detail=command.why, command=command.id))
+    deferred.complete_after_restore(change, restoring.results)
     if restoring.stopped_as:
         head.ending = Ending(status=restoring.stopped_as)
         head.continues = False
@@ -123,7 +124,8 @@ def abandon_restore(change: Change, reason: str) -> None:
     assert head.restoring is not None
     change.emit(CommandFailed(command=head.restoring.command.id, command_type="restore", reason=reason))
     fail_queued(change, "not restored")  # They were written for another context than this one.
-    head.restoring = None
+    results, head.restoring = head.restoring.results, None
+    deferred.complete_after_restore(change, results)
     head.ending = head.ending or Ending(status="failed", error=f"{reason}.")
     if not head.paused:
         head.continues = False
@@ -197,7 +199,7 @@ def _answer_open_calls(change: Change, old: State, since: Since, *, with_files: 
     regions, position, reply_at = change.state.regions, change.head.position, old.last_reply()
     after_reply = old.conversation[reply_at + 1 :]
     answered = {result.call: entry for entry in after_reply if (result := result_in(entry))}
-    running = {step.call for step in old.steps.values() if step.claim}
+    running = old.head.turn.running_calls if old.head.turn else set()
     written = {each.call for each in since.writes}
     for call_id, call in old.calls.items():
         was_sent = call_id in running or call.state in ("checking", "uncertain", "child", "deferred") or call.losses

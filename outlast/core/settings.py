@@ -1,6 +1,7 @@
 """The kinds of value that users write in an agent."""
 
 import re
+from datetime import timedelta
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
@@ -38,6 +39,8 @@ def parse_duration(value: Any) -> Any:
     return sum(float(amount) * _UNIT_S[unit] for amount, unit in re.findall(_AMOUNT, text))
 
 
+Duration = float | str | timedelta
+"""A duration as the Python API takes it."""
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(parse_duration)]
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Effect = Literal["read", "idempotent", "write"]

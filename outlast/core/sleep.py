@@ -20,6 +20,7 @@ SLEEP = ToolSpec(
     name="sleep",
     description=(
         "Wait for seconds or for months, at no cost, and then go on. Give either `duration` or `until`. "
+        "Make it the last call of your reply. "
         "A message wakes you early. The result says how long you slept, and what time it is."
     ),
     parameters={
@@ -32,6 +33,8 @@ SLEEP = ToolSpec(
     },
     effect="read",
 )
+FOR_MESSAGE = "A message woke you."
+FOR_PARENT = "The agent that gave you this task has had a message, which it can read only once you have replied."
 
 
 def begin(change: Change, call_id: str, arguments: dict[str, Any]) -> None:
@@ -62,12 +65,12 @@ def _wake_time_ms(now_ms: int, length: object, until: object) -> int:
     return until_ms
 
 
-def wake_for_message(change: Change) -> None:
-    for call_id in [key for key, call in change.turn.calls.items() if call.state == "sleeping"]:
-        end(change, call_id)
+def wake(change: Change, why: str) -> None:
+    for call_id in [key for key, call in change.state.calls.items() if call.state == "sleeping"]:
+        end(change, call_id, woken_by=why)
 
 
-def end(change: Change, call_id: str, stop: Stop | None = None) -> None:
+def end(change: Change, call_id: str, stop: Stop | None = None, woken_by: str = "") -> None:
     """End a sleep because its time has come, because a message has, or because of `stop`."""
     step = StepFields(step=change.turn.calls[call_id].step, kind="tool_call", call=call_id, tool=SLEEP.name)
     is_due = change.turn.timers[call_id].until_ms <= change.now_ms
@@ -76,7 +79,7 @@ def end(change: Change, call_id: str, stop: Stop | None = None) -> None:
     slept_ms = timer.waited_ms(change.now_ms)
     text = f"Slept for {duration(slept_ms)}. It is now {timestamp(change.now_ms)}."
     if not is_due:
-        text += f" {'The turn was stopped' if stop else 'A message woke you'} before the end, {timer.deadline}."
+        text += f" {woken_by or 'The turn was stopped.'} The sleep was to last until {timer.deadline}."
     if stop:
         change.emit(StepEnded(**step, status="interrupted", reason=stop.reason, output=text, duration_ms=slept_ms))
     else:

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from outlast.core.assignment import Amounts, Assignment, Effects
 from outlast.core.base import Editable, Value
-from outlast.core.commands import OnlyOwnFields, Restore
+from outlast.core.commands import Complete, OnlyOwnFields, Restore
 from outlast.core.content import Message, ToolCall, Usage
 from outlast.core.events import TurnStatus
 from outlast.core.harness.state import Conversation
@@ -68,11 +68,18 @@ class Queued(Value):
     traceparent: str = ""
     at_ms: int = 0
     """The time that it was scheduled for, if any."""
+    withdraws_calls: bool = False
+    """No call is to be dispatched until the model has read it."""
 
 
 class CutOffCall(Value):
     tool: str
     receipt: Receipt
+    """That of its last dispatch."""
+    open_writes: int = 0
+    """For a write: how many of its dispatches may have acted, each of which may send a result."""
+    results: int = 0
+    """How many results it has taken."""
 
 
 class Ending(Value):
@@ -131,6 +138,8 @@ class PendingRestore(Editable):
     is_resumed: bool = False
     stopped_as: TurnStatus | None = None
     """Set if the run was stopped meanwhile, so that it ends rather than waits."""
+    results: list[Complete] = Field(default_factory=list)
+    """Late results that came meanwhile. They are applied afterwards, or the restore would undo them."""
 
 
 class Head(Editable):
@@ -219,6 +228,14 @@ class State:
         part = next(part for part in self.conversation[self.last_reply()].message.calls if part.id == call)
         changed = call in self.calls and self.calls[call].arguments
         return part.model_copy(update={"arguments": changed}) if changed else part
+
+    def results_expected(self, call_id: str) -> int:
+        """Return how many results `complete` may give a call in all, counting those that it has had."""
+        call, turn = self.calls.get(call_id), self.head.turn
+        is_dispatched = call and turn and call.may_defer and (call.state == "deferred" or call_id in turn.running_calls)
+        dispatched = 1 if is_dispatched else 0
+        cut_off = self.head.cut_off.get(call_id)
+        return max(cut_off.open_writes + dispatched, 1) if cut_off else dispatched
 
     def set_items_aside(self) -> None:
         """Leave a fan-out that was cut short. Its items keep their children, in case they come up again."""

@@ -330,6 +330,7 @@ def end_reconcile(change: Change, ticket: str, found: Outcome | Literal["not_don
         apply_uncertain_policy(change, step.call)
     elif call.uncertainty.reason in WORKER_REASONS and not _is_lost_too_often(call):
         call.is_known_undone = True
+        deferred.note_undone(change, step.call)
         settle(change, step.call, "retry", by="reconcile")
     else:
         outcome = Outcome.error(f"The call had no effect: {call.uncertainty.detail or call.uncertainty.reason}.")

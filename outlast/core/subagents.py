@@ -206,6 +206,13 @@ def resume_children(change: Change, command: Resume) -> None:
         child.outbox.append(command)
 
 
+def wake_children(change: Change) -> None:
+    """Wake the children that sleep, since the model reads a message only when they have ended."""
+    for child in change.state.children.values():
+        if any(each.kind == "sleep" for each in child.waits.values()):
+            child.outbox.append(Resume(id=f"wake-{change.state.version}", by=change.record.run, only_wakes=True))
+
+
 def forward(change: Change, child_id: str, request: Pending, command: Answer) -> None:
     """Pass a person's answer on to the child that asked."""
     child = change.turn.children[child_id]

@@ -20,6 +20,8 @@ WorkKind = Literal["model_call", "compaction", "tool_call", "recovery", "gate", 
 """A `gate` is the I/O that a stage needs: an edge's command, or the files that it fans out over."""
 MAX_LOSSES = 10
 """Work that loses this many workers may well be what kills them."""
+BY_DEADLINE = "its deadline"
+"""Who the log says has ended a request that nobody answered."""
 BACKOFF = "backoff"
 """The key of the timer that holds back the next model call."""
 
@@ -332,6 +334,11 @@ class OpenWork(Editable):
     @property
     def has_open_work(self) -> bool:
         return bool(self.steps or self.calls or self.children)
+
+    @property
+    def running_calls(self) -> set[str]:
+        """The calls whose steps a worker has claimed."""
+        return {step.call for step in self.steps.values() if step.claim}
 
     def drop_steps_of(self, call_id: str) -> None:
         """Void a call's tickets. An activity that holds one can no longer act."""

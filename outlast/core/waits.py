@@ -239,7 +239,8 @@ def _about_call(state: State, call_id: str, kind: RequestKind, is_brief: bool, f
 
 
 def _waiting_call(state: State, call_id: str, kind: WaitKind, is_brief: bool) -> Waiting:
-    return Waiting(kind=kind, by_client=state.calls[call_id].is_by_client, **_named(state, call_id, is_brief))
+    by_client, tries = state.calls[call_id].is_by_client, max(state.results_expected(call_id), 1)
+    return Waiting(kind=kind, by_client=by_client, tries=tries, **_named(state, call_id, is_brief))
 
 
 def _clipped(about: Pending | Waiting) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from outlast.client import Client, Run, Status
 from outlast.client.routing import Routing
 from outlast.connection import connect_plainly
 from outlast.core.content import Reply
-from outlast.core.settings import Seconds
+from outlast.core.settings import Duration, Seconds
 from outlast.core.times import epoch_ms
 from outlast.errors import UsageError
 from outlast.models import ScriptedModel
@@ -39,7 +39,6 @@ from outlast.server.process import ensure_server
 from outlast.store.base import off_loop
 from outlast.testing import time_skipping
 from outlast.testing.time_skipping import SkippingClock
-from outlast.tools.tool import Duration
 from outlast.worker import Worker
 from outlast.worker.settings import Settings
 

@@ -10,6 +10,7 @@ from outlast.agent import Agent
 from outlast.client import Client
 from outlast.client.backend import Backend
 from outlast.core.lifecycle import ACTIVE
+from outlast.core.settings import Duration
 from outlast.core.times import Delay
 from outlast.errors import UsageError
 from outlast.names import WAKE_SIGNAL
@@ -17,7 +18,6 @@ from outlast.store import index
 from outlast.store.base import Store, off_loop
 from outlast.store.runs import StoredRun
 from outlast.store.stored_status import read_status
-from outlast.tools.tool import Duration
 from outlast.worker import Worker
 from outlast.worker.system import RealSystem
 

@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, Generic, Protocol
 
@@ -13,6 +12,7 @@ from typing_extensions import TypeVar
 from outlast.core.commands import first_problem
 from outlast.core.deferred import Deferred
 from outlast.core.forms import Form
+from outlast.core.settings import Duration
 from outlast.core.times import Delay
 from outlast.core.turn import Elicitation
 from outlast.errors import UsageError
@@ -86,7 +86,7 @@ class ToolContext(Generic[Deps]):
             )
         return self._callback_url
 
-    def defer(self, timeout: float | str | timedelta | None = None) -> Deferred:
+    def defer(self, timeout: Duration | None = None) -> Deferred:
         """Return this from a tool whose result comes later, through `complete` or `callback_url`.
 
         Until then the call holds no worker. If no result has come after `timeout`, a `write` is uncertain.

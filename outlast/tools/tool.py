@@ -7,7 +7,6 @@ import math
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from datetime import timedelta
 from functools import update_wrapper
 from types import MethodType
 from typing import Any, Generic, Literal, cast, get_args, overload
@@ -16,7 +15,7 @@ from typing_extensions import ParamSpec, TypeVar
 
 from outlast.core.content import Content
 from outlast.core.deferred import Deferred
-from outlast.core.settings import Taint, parse_duration
+from outlast.core.settings import Duration, Taint, parse_duration
 from outlast.core.spec import Effect, Policy, ToolSpec
 from outlast.core.text import clean, clean_json
 from outlast.core.turn import Elicitation
@@ -32,7 +31,6 @@ __all__ = ["Tool", "adjusted", "decide", "to_content", "tool"]
 
 P = ParamSpec("P", default=...)
 R = TypeVar("R", default=Any)
-Duration = float | str | timedelta
 Hook = Callable[..., Any]
 OnTaint = Literal["ask", "deny"]
 Returned = tuple[Content, ...] | Deferred | Elicitation
@@ -87,6 +85,7 @@ class Tool(Generic[P, R]):
         self.blocking = not is_async(function)
         self.formerly = (formerly,) if isinstance(formerly, str) else tuple(formerly)
         self.by_client = by_client
+        self.defers = by_client or _may_return_deferred(function)
         self.builtin = builtin
         self.times_itself = times_itself
         self.can_reconcile = reconcile is not None
@@ -159,7 +158,7 @@ class Tool(Generic[P, R]):
         Cancelling this does not stop a sync function: its thread runs on.
         """
         value = await invoke(self._function, ctx, kwargs)
-        if isinstance(value, Deferred):
+        if isinstance(value, Deferred | Elicitation):
             return value
         # Converting a lazy result, such as a generator, runs more of the tool's blocking code.
         return await in_thread(lambda: to_content(value)) if self.blocking else to_content(value)
@@ -205,6 +204,13 @@ def adjusted(original: Tool, spec: ToolSpec, timeout_s: float | None, stall_afte
     changed.timeout_s = timeout_s or original.timeout_s
     changed.stall_after_s = stall_after_s or original.stall_after_s
     return changed
+
+
+def _may_return_deferred(function: Callable[..., Any]) -> bool:
+    """Return whether a function says that it returns `Deferred`, or calls `defer` itself."""
+    function = inspect.unwrap(getattr(function, "func", function))
+    names = getattr(getattr(function, "__code__", None), "co_names", ())
+    return "defer" in names or "Deferred" in str(getattr(function, "__annotations__", {}).get("return"))
 
 
 def _takes_self(function: object) -> bool:

@@ -69,7 +69,7 @@ PLAYS = {
     "limit": [call("limited", task="Go.")],
     "compact": [call("forgetful", task="Go.")],
     "harness": [call("supervised", task="Make it.")],
-    "long": [call("page")] * 90,
+    "long": [call("page", size=size) for size in range(10, 100)],
 }
 
 
@@ -87,7 +87,7 @@ def reading(rounds, size):
     def reply(request):
         if request.purpose == "compaction":
             return "Pages were read."
-        return call("page", size=size) if request.replies < rounds else "Done."
+        return call("page", size=size + request.replies) if request.replies < rounds else "Done."
 
     return ScriptedModel(reply)
 

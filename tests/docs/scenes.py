@@ -101,6 +101,20 @@ async def a_reconcile(names):
     assert deps.payments.refunds == ["A-17"]
 
 
+@scene("waits.md", "ctx.defer(")
+async def a_deferred_call(names):
+    yield
+    started = []
+
+    async def start_payment(customer, cents, key, notify):
+        started.append(notify)
+
+    agent, script = Agent(model="scripted:", tools=[names["charge"]]), [call("charge", customer="c", cents=1), "Done."]
+    async with rehearse(agent, script, deps=SimpleNamespace(start_payment=start_payment)) as rehearsal:
+        await rehearsal.send("Charge")
+        assert (await rehearsal.complete("Paid.")).result == "Done." and "/v1/callbacks/" in started[0]
+
+
 @scene("python.md", "turn.events()")
 async def sending(names):
     agent, payments = support(call("refund", order="A-17"), "Refunded.", approvals={"refund": "ask"}), Payments()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from outlast.activities import apply_commands, runner, stops, tool_call
+from outlast.activities import apply_commands, recovery, runner, stops, tool_call
 from outlast.activities.host import Host
 from outlast.activities.job import Job
 from outlast.checkpoints import delete
@@ -127,7 +127,7 @@ WAITS = {
     "timer-not-set": [Edit(Scheduler.on_results, "if cursors and self.cursor", "if False and self.cursor")],
     "early-result-dropped": [Edit(deferred.complete, "call.early_result = command", "pass")],
     "second-result-accepted": [
-        Edit(results.claim_result, "if first.command == command.id", "if True"),
+        Edit(results.claim_result, "    return _taken(command.call, first)", "    return None"),
         Edit(results.who_completed, "if sealed else None", "if False else None"),
     ],
     "deferred-write-said-to-have-failed": [
@@ -136,7 +136,12 @@ WAITS = {
     ],
     "edit-skips-the-rules": [Edit(approvals.approve, "call.ruled_by = call.approved_lines", "call.approved_lines")],
     "scheduled-message-comes-at-once": [Edit(messages.schedule, "command.due_ms(change.now_ms)", "change.now_ms")],
-    "withdrawn-call-runs": [Edit(answers.withdraw_calls, "turn = change.turn", "return")],
+    "withdrawn-call-runs": [
+        Edit(answers.withdraw_calls, "turn, running = change.turn, change.turn.running_calls", "return")
+    ],
+    "deferring-tool-taken-for-undone": [
+        Edit(recovery.reconcile_call, "(tool.defers or uncertainty.is_deferred)", "False")
+    ],
 }
 BUGS = RACES | TREES | WAITS | OTHERS
 

@@ -61,7 +61,7 @@ class RunLog:
     scheduled: dict = field(default_factory=dict)
     """By message, the time that it is for."""
     results: dict = field(default_factory=dict)
-    """By call, the id and the text of the result that was acknowledged."""
+    """By command, the call and the text of each result that was acknowledged."""
     is_warned: bool = False
     """It has been told that another agent may have done all of its task."""
     is_taken_over: bool = False
@@ -85,6 +85,8 @@ class TreeUse:
     """A person has given a command to a run below the top."""
     is_exempt: bool = False
     """A person has stepped in below the top run or rewound it, so its budget no longer adds up."""
+    was_marked: bool = False
+    """It has had a tombstone, which stops its steps even if a new fork then has the delete refused."""
 
 
 class Checks:
@@ -110,6 +112,8 @@ class Checks:
             record = RunRecord.model_validate_json(unseal(key, value))
             if record.uid not in self._by_uid:
                 self.runs[record.run] = self._by_uid[record.uid] = RunLog(record)
+        elif rest == "x/-" and uid in self._by_uid:
+            self.tree(self._by_uid[uid].record.run).was_marked = True
         elif rest.startswith("c/") and (log := self._by_uid[uid]).version + 1 == number_in(key):
             self._on_checkpoint(log, *unseal(key, value).split(b"\n"))
 
@@ -218,7 +222,7 @@ class Checks:
         activity, number, _ = attempt
         is_at_work = self._world.temporal.is_current(activity, number) and not activity.worker.process.is_dead
         is_lost = end.reason == "worker_lost"
-        has_left_it = activity.completed_attempt == number and not self.is_damaged
+        has_left_it = activity.completed_attempt == number and not (self.is_damaged or self.tree(end.run).was_marked)
         self.require(not (is_lost and has_left_it), f"{end.step} of {end.run} was claimed, and then left for no reason")
         self.require(not (is_lost and is_at_work), f"{end.step} of {end.run} was taken from a worker that had it")
 
@@ -273,8 +277,9 @@ class Checks:
         self.require(note == approved != "forbidden", f"{call} of {run} runs with {note!r}; {approved!r} was approved")
 
     def on_completed(self, log, call, command, mark):
-        self.require(call not in log.results, f"two results for {call} of {log.record.run} were acknowledged")
-        log.results[call] = command, mark
+        log.results[command] = call, mark
+        count = sum(each == call for each, _ in log.results.values())
+        self.require(count <= log.receipts[call], f"{count} results for {call} of {log.record.run} were acknowledged")
 
     def on_harness_dispatch(self, run, path):
         self._world.say(f"the harness of {run} runs the command for {path}")
@@ -347,7 +352,7 @@ class Checks:
         read = [event for each in stored.checkpoints.between(0, log.version) for event in each.events(log.record)]
         assert read == log.events, "its log is not what was stored"
         check_log(log.events, messages=log.scheduled)
-        for command, mark in log.results.values():
+        for command, (_, mark) in log.results.items():
             is_logged = [e for e in log.events if e.type in ("step.ended", "outcome.late") and mark in (e.output or "")]
             has_failed = [e for e in log.events if e.type == "command.failed" and e.command == command]
             assert len(is_logged + has_failed) == 1, f"the {mark} was acknowledged, and is not in the log once"

@@ -30,7 +30,7 @@ class Ledger:
         self.finished = set()
         """The tree and path of each task whose model has said that it is finished."""
         self.begun = set()
-        """The tree and path of each effect that the outside system has taken on, and the calls that clients have."""
+        """The run and id of each call that a client has carried out."""
         self._idempotency_keys = set()
         self._chosen_repeats = {}
 
@@ -51,7 +51,6 @@ class Ledger:
         for tree, path in list(self.effects):
             if tree == origin:
                 self.effects[fork, path] = 1
-        self.begun |= {(fork, path) for tree, path in self.begun if tree == origin}
         self.finished |= {(fork, path) for tree, path in self.finished if tree == origin}
         self._chosen_repeats[fork] = list(self._chosen_repeats.get(origin, ()))
 

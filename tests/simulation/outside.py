@@ -3,16 +3,16 @@
 import asyncio
 import json
 
-from outlast import Done, NotDone, ToolContext, tool
+from outlast import Deferred, Done, NotDone, ToolContext, tool
 from outlast.core.forms import Form
 from outlast.core.turn import Elicitation
-from tests.simulation.ledger import top_run
 from tests.simulation.tools import act
 
 _FIELDS = (
     {},
     {"properties": {"size": {"type": "integer"}}, "required": ["size"]},
     {"properties": {"size": {"type": "number", "default": 1}, "colour": {"enum": ["red"]}, "name": {}}},
+    {"properties": {"size": {"enum": [4]}, "tags": {"type": "array"}}, "required": ["size"]},
     {"properties": {"size": {"type": "array", "items": {"anyOf": [{"const": "3"}]}}, "ok": {"type": "boolean"}}},
 )
 ANSWERS = ("yes", "3", "3", '{"size": 3}', "Size: 3\ncolour = RED\nname: x", "size: 3", "no", "shape: round", "{}")
@@ -38,17 +38,14 @@ async def _hand_over(ctx, path, *, has_effect):
 async def _look_up(ctx: ToolContext, what: str):
     world, path = ctx.deps, what.strip("<>")
     await asyncio.sleep(world.duration_s() / 4)
-    if world.ledger.has(ctx.run_id, path):
-        return Done()
-    return None if (top_run(ctx.run_id), path) in world.ledger.begun else NotDone()
+    return Done() if world.ledger.has(ctx.run_id, path) else NotDone()
 
 
 @tool(effect="write", reconcile=_look_up)
-async def charge(ctx: ToolContext, what: str):
+async def charge(ctx: ToolContext, what: str) -> Deferred | str:
     """A write that another system finishes."""
     path = what.strip("<>")
     ctx.deps.checks.on_dispatch(ctx.run_id, ctx.call, path)
-    ctx.deps.ledger.begun.add((top_run(ctx.run_id), path))
     return await _hand_over(ctx, path, has_effect=True)
 
 

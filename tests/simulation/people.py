@@ -1,6 +1,7 @@
 """People, who give commands through the real client. Each command is a process of its own, and can die or freeze."""
 
 import asyncio
+import json
 
 from outlast import Client, Image, OutlastError
 from outlast.client.backend import Backend
@@ -75,6 +76,10 @@ class Person:
     async def send(self, run):
         self._steps_in_below(run)
         image = Image(media_type="image/png", data=self._world.new_id().encode())
+        if (
+            self._random.random() < 0.03 and self._checks.runs[run.id].events
+        ):  # Only a new run may have a history, so this fails.
+            await self.client.send("top", "Hello.", run=run.id, history=[{"role": "user", "content": "Hello."}])
         attachments = [image] if self._random.random() < 0.15 else []
         await self._acknowledged(run, run.send, self._world.new_task(), attachments=attachments)
 
@@ -202,6 +207,8 @@ class Person:
             ("send", '{"text": "Now.", "call": "c0-1", "withdraw_calls": true}'),
             ("dance", "null"),
         ]
+        childs_calls = [each.call for each in (await run.status()).deferred if each.child]
+        signals += [("complete", json.dumps(call)) for call in childs_calls] * 10
         name, body = self._random.choice(signals)
         self._steps_in_below(run)
         self._world.say(f"someone signals {run.id}: {name} {body}")
@@ -241,7 +248,7 @@ class Person:
             await self._acknowledged(run, run.answer, request.id, "As you think best.")
         elif request.kind == "uncertain":
             await self._resolve(run, request)
-        elif chance < (0.5 if request.tool == "transfer" else 0.03):
+        elif chance < (0.5 if request.tool == "transfer" else 0.2 if request.kind == "review" else 0.03):
             self._note_approval(run, request)
             note = self._random.choice(["edited", "edited", "forbidden", "for the hook", ["wrong"]])
             arguments = (request.arguments or {}) | ({"note": note} if request.tool == "transfer" else {})
@@ -259,4 +266,5 @@ class Person:
         outcome = "done" if ledger.has(run.id, path) else self._random.choice(["failed", "retry"])
         if outcome != "done":
             ledger.allow_repeat(run.id, path)
-        await self._acknowledged(run, run.resolve, request.id, outcome, step=request.step)
+        step = request.step if self._random.random() < 0.95 else "s0"  # As from a page that is out of date.
+        await self._acknowledged(run, run.resolve, request.id, outcome, step=step)

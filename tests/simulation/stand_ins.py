@@ -11,6 +11,7 @@ from unittest.mock import patch
 from outlast import ToolError
 from outlast.activities import gate, live_questions
 from outlast.activities.harness import supervisor
+from outlast.core import deferred, messages
 from outlast.core.content import Text
 from outlast.harnesses.kinds import Harness
 from outlast.incarnations import Incarnations
@@ -53,6 +54,8 @@ def standing_in(world):
         patch.object(Harness, "session_type", session_type),
         patch.object(Harness, "environment", lambda *_: {"HOME": str(world.folder)}),
         patch.object(supervisor, "HOLD_S", 10),
+        patch.object(messages, "MAX_SCHEDULED", 4),
+        patch.object(deferred, "MAX_CUT_OFF_CALLS", 4),
         patch.object(live_questions, "HOLD_S", 10),
     ]
     # People work on the first machine, whose locks tell them only of its own workers.

@@ -1,14 +1,17 @@
 """Deadlines for people, edited approvals, and messages that come while a call waits."""
 
+import asyncio
+
 import pytest
 
-from outlast import Agent, ConflictError, ToolContext, ToolError, TurnError, UsageError, tool
-from outlast.models import call
-from outlast.testing import rehearse
+from outlast import Agent, Client, ConflictError, ToolContext, ToolError, TurnError, UsageError, tool
+from outlast.models import ScriptedModel, call
+from outlast.store.runs import StoredRun
+from outlast.testing import TimeSkippingWorker, rehearse
 from tests.agents.test_children import delegate, helper, until_pending
 from tests.support.tools import append
 from tests.support.world import until
-from tests.waits.tools import told
+from tests.waits.tools import pay, told
 
 ASKS = {"tools": [append], "approvals": {"append": "ask"}}
 
@@ -64,6 +67,54 @@ async def test_an_approval_after_its_deadline_is_refused_though_no_worker_has_no
 
         with pytest.raises(ConflictError, match="ran out"):
             await rehearsal.run.approve(pending.call)
+
+
+async def test_a_deadline_that_interrupts_does_not_wait_for_a_deferred_call(world, skipping, send):
+    reply, deadlines = [call("pay", timeout=None), call("ask_user", question="?")], {"question": "1h"}
+    worker = await skipping([reply], tools=[pay, "ask_user"], deadlines=deadlines | {"on_timeout": "interrupt"})
+    run = (await send()).run
+
+    await worker.skip("1h")
+
+    assert (await run.status()).state == "interrupted" and "not known whether" in told(world, run)[0]
+
+
+async def test_an_approval_given_to_a_parent_in_time_counts_though_no_worker_was_up(world, serve, send):
+    child = helper([call("append", line="a"), "Done."], deadlines={"approval": "1h"}, **ASKS)
+    worker = await serve(delegate, tools=[child])
+    turn = await send()
+    pending = await until_pending(turn.run, "approval")
+    await worker.__aexit__(None, None, None)
+    backend = turn.run._backend
+    with pytest.MonkeyPatch.context() as patch:  # The parent is not told, so that the child's deadline comes first.
+        patch.setattr(backend, "signal", lambda *_: asyncio.sleep(0))
+        await turn.run.approve(pending.call)
+
+    late = TimeSkippingWorker(Agent(name=world.name, model=ScriptedModel(delegate), tools=[child]), grace=0)
+    late._clock.skipped_ms = 2 * 3_600_000
+    async with late:
+        await Client(backend).run(pending.child).resume()
+        await until(lambda: not StoredRun.open(backend.store, pending.child).has_commands())
+        await turn.run.resume()
+        await turn.result()
+    assert world.lines() == ["a"]
+
+
+async def test_a_message_withdraws_a_call_that_the_model_is_still_writing(world, serve, send):
+    may_reply = asyncio.Event()
+
+    async def model(request):
+        await may_reply.wait()
+        return "Stopped." if request.replies else call("append", line="refund")
+
+    await serve(model, tools=[append])
+    turn = await send()
+    await until(lambda: world.events(turn.run, "step.started"))
+
+    await turn.run.send("Never mind.", withdraw_calls=True)
+    may_reply.set()
+
+    assert await turn.result() == "Stopped." and world.lines() == []
 
 
 async def test_edited_arguments_run_the_log_holds_both_and_the_model_is_told(world, serve, send):

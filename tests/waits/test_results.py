@@ -1,15 +1,18 @@
 """Results that come later: from Python, a signal and a callback, in time, early, late and twice."""
 
 import asyncio
+from urllib.parse import quote
 
 import pytest
 
-from outlast import Agent, ConflictError
+from outlast import Agent, ConflictError, ToolContext, tool
+from outlast.client.unserved import finish_cancelling
 from outlast.models import ScriptedModel, call
 from outlast.testing import TimeSkippingWorker, rehearse
 from outlast.web import create_app
 from tests.agents.test_children import delegate, helper
-from tests.support.world import script_call, until, until_state
+from tests.checkpoints.test_mishaps import damage
+from tests.support.world import leave_cancel_to_a_worker, script_call, until, until_state
 from tests.waits.tools import TOOLS, locate, pay, pay_by_callback, pay_checked, told
 from tests.web.serving import TOKEN, caller, listening
 
@@ -130,18 +133,74 @@ async def test_reconcile_is_asked_about_a_write_that_is_given_up(world, skipping
     assert result in told(world, run)[0] and world.lines("checks") == world.lines() and len(world.lines()) == 1
 
 
-async def test_a_dead_worker_is_no_proof_that_a_deferred_write_will_not_land(world, send):
-    world.agent_file([[script_call("pay_checked", verdict="not yet")], "Done."], tools=[f"{TOOLS}:pay_checked"])
-    worker = world.worker()
+async def test_a_dead_worker_is_no_proof_that_what_a_tool_has_begun_will_not_land():
+    async with rehearse(
+        Agent(model="scripted:echo", tools=[pay_checked]), [call("pay_checked", verdict="not yet")]
+    ) as it:
+        it.crash(at="pay_checked")
+
+        assert (await it.send("Go.")).state == "waiting_resolution"
+        assert len((it.workspace / "ledger").read_text().splitlines()) == 1
+
+
+@pytest.mark.parametrize("failed", [True, False])
+async def test_a_write_that_was_dispatched_twice_takes_a_result_for_each(world, skipping, send, failed):
+    worker = await skipping([call("pay"), "Done.", "Noted."], tools=[pay])
+    turn = await send()
+    await worker.skip("3d")
+    await turn.run.resolve(call_id := world.lines()[0], "retry")
+    await until_state(turn.run, "waiting_result")
+
+    await turn.run.complete(call_id, "One.", failed=failed)
+    await worker.skip("1s")
+    assert (await turn.run.status()).state == ("waiting_result" if failed else "complete")
+    await turn.run.complete(call_id, "Two.")
+
+    with pytest.raises(ConflictError, match="already has a result"):
+        await turn.run.complete(call_id, "Three.")
+    await worker.skip("1s")
+    await (await turn.run.send("Well?")).result()
+    assert told(world, turn.run)[-2].endswith("Two.") and ("One." in told(world, turn.run)) != failed
+
+
+@pytest.mark.parametrize("how", ["restore", "damage", "cancel"])
+async def test_a_result_is_kept_through_what_happens_while_no_worker_is_up(world, serve, send, how):
+    worker = await serve([call("pay"), "Noted."], tools=[pay])
     run = (await send()).run
-    await run.wait()
-    world.kill(worker)
-    world.worker()
+    call_id = await deferred_call(run)
+    await run.pause()
+    await until_state(run, "paused")
+    await run.let_workflow_settle()
+    await worker.__aexit__(None, None, None)
 
-    await run.interrupt()
+    if how == "damage":
+        damage(run._found, run._found.checkpoints.newest_version())
+        await serve([call("pay"), "Noted."], tools=[pay])
+        await run.restore("latest")
+    elif how == "restore":
+        await run.begin_restore("latest", files=False)
+    await run.complete(call_id, "Receipt 7.")
+    if how == "cancel":
+        await leave_cancel_to_a_worker(run)
+        assert await finish_cancelling(run._backend, run._found)
 
-    await run.wait("ended")
-    assert "not known whether" in told(world, run)[0] and len(world.lines("checks")) == 1
+    await serve([call("pay"), "Noted."], tools=[pay])
+    await until_state(run, "paused", "cancelled")
+    await (await run.send("Go on.")).result()
+    assert "Receipt 7." in " ".join(entry.message.text for entry in run._found.checkpoints.load().state.conversation)
+
+
+async def test_a_callback_token_is_kept_out_of_the_log(world, skipping, send):
+    @tool
+    def leak(ctx: ToolContext):
+        """Fail as an HTTP client does, which quotes its request."""
+        raise ConnectionError(f"POST /pay?notify={quote(ctx.callback_url, safe='')}")
+
+    await skipping([call("leak")], tools=[leak], public_url="https://agents.example.com")
+
+    (pending,) = (await (await send()).run.wait()).pending
+
+    assert pending.detail.endswith(f"{pending.call}%2F[hidden secret]")
 
 
 @pytest.mark.parametrize("how", ["cancel", "restore"])

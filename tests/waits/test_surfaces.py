@@ -32,7 +32,8 @@ def test_a_person_leaves_a_waiting_run_and_does_what_the_command_line_offers(wor
         _, _, call_id, *_ = sh.quick("status", run).offered("complete")
         sh("complete", run, call_id, "--result", "-", "--follow", input="\ufeffPaid.\r\n".encode()).exits(3)
         assert "--withdraw-calls" in sh.quick("send", run, "Half is enough.").exits(0).err
-        assert "Half is enough." in (status := sh.quick("status", run)).out
+        status = sh.quick("status", run)
+        assert "Half is enough." in status.out
         assert "not JSON" in sh.quick(*status.offered("approve")[:3], "--arguments", "{line}").exits(2).err
         job = sh.job(*status.offered("approve"), "--arguments", '{"line": "edited"}')
         job.expect("It sleeps, until")

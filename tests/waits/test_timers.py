@@ -61,14 +61,17 @@ async def test_a_message_wakes_a_sleep_and_the_model_is_told_how_long_it_slept(w
 
     assert await turn.result() == "Awake."
     result, message = told(world, turn.run)
-    assert result.startswith("Slept for 5h.") and f"A message woke you before the end, {until_then[:10]}" in result
+    assert (
+        result.startswith("Slept for 5h.")
+        and f"A message woke you. The sleep was to last until {until_then[:10]}" in result
+    )
     assert message == "It is urgent."
 
 
 async def test_a_sleep_that_makes_no_sense_tells_the_model_what_to_change(world, serve, send):
     bad = [{}, {"duration": "1h", "until": "2099-01-01"}, {"duration": "soon"}, {"duration": "9999d"}]
     bad += [{"until": "2001-01-01"}, {"until": "tomorrow"}]
-    await serve([[call("sleep", **each) for each in bad], "Done."], tools=["sleep"])
+    await serve([*(call("sleep", **each) for each in bad), "Done."], tools=["sleep"])
     turn = await send()
     await turn.result()
 
@@ -106,6 +109,30 @@ async def test_a_parent_shows_its_childs_sleep(skipping, send):
     assert status.state == "waiting_children" and status.timers[0].child and hours_until(status.wake_at) == 48
     await worker.skip("1d")
     assert await turn.result() == "Rested."
+
+
+async def test_a_message_to_a_parent_wakes_its_child_once(world, skipping, send):
+    script = [call("sleep", duration="2d"), call("sleep", duration="1h"), "Rested."]
+    worker = await skipping(delegate, tools=[helper(script, tools=["sleep"])])
+    turn = await send()
+    await worker.skip("1h")
+    child = (await turn.run.status()).timers[0].child
+
+    await turn.run.send("Hurry.")
+    await worker.skip("1h")
+
+    assert [each.status for each in world.events(child, "wait.ended")] == ["woken", "due"]
+    assert "has had a message" in told(world, child)[0]
+
+
+async def test_a_call_after_a_sleep_in_one_reply_does_not_run_before_its_time(world, skipping, send):
+    reply = [call("look", line="before"), call("sleep", duration="3d"), call("look", line="after")]
+    worker = await skipping([reply, "Done."], tools=[look, "sleep"])
+    run = (await send()).run
+
+    await worker.skip("3d")
+
+    assert world.lines("looks") == ["before"] and "came after `sleep`" in told(world, run)[2]
 
 
 async def test_a_restore_and_a_fork_tell_the_model_of_the_sleep_that_they_cut_short(world, client, serve, send):

@@ -181,10 +181,13 @@ async def _approval_after_restart_s(arena: Arena, worker: Contestant, client: Cl
     """From the start of a new worker, after a SIGKILL, until the oldest and the newest run are approved and done."""
     worker.kill()
     started, runs = time.monotonic(), [client.run(f"asking-{number}") for number in (0, count - 1)]
-    await arena.enter("outlast").ask("serve", name="asking")
+    successor = arena.enter("outlast")
+    await successor.ask("serve", name="asking")
     for run in runs:
         await run.approve((await run.status()).pending[0].call)
     for run in runs:
         if (status := await run.wait()).state != "complete":
             raise RuntimeError(f"Run {run.id} is {status.state} after its approval.")
-    return time.monotonic() - started
+    seconds = time.monotonic() - started
+    successor.kill()
+    return seconds

@@ -127,8 +127,11 @@ FIX = call("edit_file", path="double.py", old_string="n + 2", new_string="n * 2"
 
 
 def test_every_example_with_a_model_of_its_own_is_run_here():
-    """A harness, such as Codex, makes its own requests. tests/harnesses runs those."""
-    files = [path for path in EXAMPLES.iterdir() if path.is_file()]
+    """A harness, such as Codex, makes its own requests. tests/harnesses runs those.
+
+    payments.py needs a provider and days of time, so tests/waits runs it, with a script for its model.
+    """
+    files = [path for path in EXAMPLES.iterdir() if path.is_file() and path.name != "payments.py"]
     with_model = {path.name for path in files if not re.search(r"^harness = ", path.read_text(), re.MULTILINE)}
     assert with_model == set(re.findall(r'example\.begin\("([^"]+)"', Path(__file__).read_text()))
 

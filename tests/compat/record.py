@@ -183,6 +183,7 @@ async def record(folder):
     workspace.mkdir()
     os.chdir(workspace)  # The runs name no workspace, so that they can go on in any.
     async with testing.rehearse(main_agent(), deps=[]) as rehearsal:
+        rehearsal.client._backend.routing.workspace = None
         stories = Stories(rehearsal)
         for name in [name for name in vars(Stories) if name.startswith("tell_")]:
             print(name.replace("_", " "), file=sys.stderr)

@@ -7,14 +7,17 @@ import asyncio
 import functools
 import gzip
 import json
+import os
 import re
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import get_args
 
 import pytest
 from temporalio import activity, workflow
+from temporalio.client import Client as Temporal
 from temporalio.client import WorkflowHistory
+from temporalio.service import RPCError
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 from temporalio.worker import Worker as TemporalWorker
 
@@ -127,6 +130,10 @@ async def test_every_stored_run_reads_as_it_did_and_goes_on(world, name):
     (world.home / "store.db").write_bytes(read(name, "store.db"))
     recorded, paid = read(name, "runs.json"), []
     async with await Client.connect() as client:
+        temporal = await Temporal.connect(os.environ["TEMPORAL_ADDRESS"])
+        for run in recorded:  # The recordings share ids, and the last one's workflows may not all have closed.
+            with suppress(RPCError):
+                await temporal.get_workflow_handle(run).terminate()
         statuses = await client.runs(all=True)
         assert {each.run for each in statuses} == recorded.keys()
         for run in map(client.run, recorded):
@@ -148,7 +155,7 @@ async def test_every_stored_run_reads_as_it_did_and_goes_on(world, name):
         options = {"task_queue": statuses[0].task_queue, "workspace_root": world.workspace, "deps": paid}
         async with Worker(main_agent(), **options):
             await client.run("write").restore("turn:1", files=True)
-            assert (world.workspace / "notes.txt").read_text() == "first"
+            assert [each.read_text() for each in world.workspace.rglob("notes.txt")] == ["first"]
             await see_through(client.run("write"))
             wanted = [each for each in statuses if not (each.parent or each.is_terminal) or each.run in ENDED]
             await asyncio.gather(*map(go_on, wanted))

@@ -135,7 +135,8 @@ async def test_a_crash_that_never_comes_or_a_run_that_hangs_fails_the_test():
 
 
 async def test_the_test_server_goes_when_the_tests_are_killed(bare):
-    code = "import time, outlast.testing as t; print(t._server_address(), t._server_home(), flush=True); time.sleep(99)"
+    code = "import time, outlast.testing.rehearsal as t\n"
+    code += "print(t._server_address(), t._server_home(), flush=True); time.sleep(99)"
     process = bare.spawn(sys.executable, "-c", code, stdout=subprocess.PIPE, text=True)
     _, home = (await asyncio.to_thread(process.stdout.readline)).split()
 

@@ -361,7 +361,7 @@ async def test_nothing_is_sent_on_word_of_a_receipt_that_comes_after_the_turn_wa
         return result
 
     monkeypatch.setattr(Journal, "transact", partitioned)
-    monkeypatch.setattr(job, "_FRESH_MS", 0)
+    monkeypatch.setattr(job, "_FRESH_S", 0)
     if receipt == "answer":
         monkeypatch.setattr(supervisor.HarnessEmitter, "answer", lambda *answer: sent.append(answer))
     await supervise(table("codex"), approvals=ALLOW)

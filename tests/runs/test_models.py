@@ -23,8 +23,8 @@ async def operation_in(run, state):
 
 
 async def test_a_rate_limit_is_waited_out_and_shows_as_waiting(world, serve, send):
-    with MockModel([Tries(Step(status=429, headers={"Retry-After": "5"}), "Hello."), "Again."]) as mock:
-        await serve(mock.spec("openai").plain(), recovery={"stall_after": "3s"})
+    with MockModel([Tries(Step(status=429, headers={"Retry-After": "4.9"}), "Hello."), "Again."]) as mock:
+        await serve(mock.spec("openai").plain(), recovery={"stall_after": "2s"})
         turn = await send()
 
         waiting = await until(lambda: operation_in(turn.run, "waiting_on_lock"))
@@ -33,7 +33,7 @@ async def test_a_rate_limit_is_waited_out_and_shows_as_waiting(world, serve, sen
         assert not waiting.stalled
         assert waiting.subphase == f"next try at {world.events(turn.run, 'step.ended')[-1].retry_at}"
         assert await turn.result() == "Hello."
-        assert mock.requests[1].at - mock.requests[0].at >= 5
+        assert mock.requests[1].at - mock.requests[0].at >= 4.9
         assert await (await send(run=turn.run.id)).result() == "Again."
 
 

@@ -16,9 +16,9 @@ from outlast.activities.runner import Delivery, run_commit, run_step
 from outlast.core.commands import Send
 from outlast.core.cursor import Commit
 from outlast.core.record import RunRecord
+from outlast.models import ScriptedModel, call
 from outlast.store.runs import StoredRun
 from outlast.store.sqlite import SqliteStore
-from outlast.testing import ScriptedModel, call
 from outlast.workflows.scheduler import Scheduler
 
 

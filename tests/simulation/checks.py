@@ -163,6 +163,7 @@ class Checks:
         match event.type:
             case "turn.started":
                 log.open_turn = event.turn
+                log.stops = [each for each in log.stops if each[0] != event.turn]  # Damage can make a number recur.
                 log.path = log.tasks[0] if log.record.parent and log.tasks else "F"
                 self._note_who_began(log, event)
                 still_open = [
@@ -173,6 +174,8 @@ class Checks:
                 log.open_turn = None
                 if event.status == "completed":
                     self._on_stage_done(log)
+                    if log.events[-2].kind == "tool_call":  # The agent's `on_max_iterations` says that this is done.
+                        world.ledger.finished.add((top_run(run), log.path))
             case "stage.entered":
                 if event.reason in ("replied", "chosen") and log.stage.startswith("spread"):
                     self._on_stage_done(log)

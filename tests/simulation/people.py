@@ -240,7 +240,7 @@ class Person:
             self._steps_in_below(run)
             amounts = self._random.choice([{}, {}, {}, {"steps": 3, "tokens": 400, "cost_usd": 0.004, "duration": 9}])
             await self._acknowledged(run, run.extend, call=request.id, **amounts)
-        elif request.kind == "question" and chance < 0.15:
+        elif request.kind == "question" and chance < (0.6 if request.form and self._world.is_calm else 0.15):
             await self._acknowledged(run, run.deny, request.id)
         elif request.form:
             await self._acknowledged(run, run.answer, request.id, self._random.choice(ANSWERS))

@@ -73,6 +73,11 @@ class Operator(Person):
         if self._checks.is_damaged:  # A listing reads only the newest checkpoint.
             status = await run.status()
         told = status.plain()["health"]
+        if told["fix"] and quiet_s > 5:
+            self._world.say(f"{status.run} is {told['word']}, and the advice is `{told['fix']}`")
+            verb, meant = told["fix"].split()[1:3]
+            if verb in ("resume", "interrupt", "cancel", "send"):
+                await getattr(self, verb)(self.client.run(meant))
         if f"`outlast delete {run.id}`" in told["reason"]:
             await self._delete_after_its_forks(run)
         elif broken := re.search(r"`outlast restore (\S+) --to latest`", told["reason"]):
@@ -84,11 +89,6 @@ class Operator(Person):
         elif status.deferred or status.wake_at:
             self._check_waiting_is_free(status, quiet_s)
             await self.give_results(run, status)
-        if told["fix"] and quiet_s > 5:
-            self._world.say(f"{status.run} is {told['word']}, and the advice is `{told['fix']}`")
-            verb, meant = told["fix"].split()[1:3]
-            if verb in ("resume", "interrupt", "cancel", "send"):
-                await getattr(self, verb)(self.client.run(meant))
 
     async def _delete_after_its_forks(self, run):
         for log in list(self._checks.runs.values()):

@@ -30,6 +30,8 @@ async def test_every_route_refuses_a_missing_token_and_every_command_the_read_on
     described = (await api.get("/v1/openapi.json")).json()["paths"]
     assert len(routes) == sum(map(len, described.values())) > 15
     del api.headers["Authorization"]
+    routes.remove(callback := ("POST", f"/v1/callbacks/{world.name}/{{call}}/{{token}}"))
+    assert refusal(await api.post(callback[1].format(call="c2-1", token=TOKEN))) == (404, "not_found")
 
     for method, path in routes:
         for given in ("", "Bearer", f"Bearer {TOKEN}x", f"Basic {TOKEN}", TOKEN, "Bearer é"):

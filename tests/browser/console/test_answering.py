@@ -124,7 +124,7 @@ async def test_each_sub_agent_gets_the_answer_to_its_own_question(world, console
 
     for question in reversed([each.detail for each in (await turn.run.status()).pending]):
         await card(page, question).get_by_role("textbox").fill(f"Yes to {question}")
-        await card(page, question).get_by_role("button").click()
+        await card(page, question).get_by_role("button", name="Send answer").click()
 
     await turn.result()
     tasks = {each.step: each.arguments["task"] for each in world.events(turn.run, "step.started") if each.child}

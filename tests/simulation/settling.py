@@ -20,7 +20,7 @@ _TIME_TO_MEND_S = 30
 class Operator(Person):
     def __init__(self, world):
         super().__init__(world)
-        self._looked_well = {}
+        self._looked_well, self._was_busy = {}, {}
 
     async def see_runs_through(self):
         checks, started_s = self._checks, self.process.time()
@@ -101,5 +101,8 @@ class Operator(Person):
         execution = self._world.temporal.open_execution(status.run)
         is_busy = execution and any(not each.is_abandoned for each in execution.activities.values())
         has_harness = any(event.kind == "harness_turn" for event in self._checks.runs[status.run].events)
-        if quiet_s > _TIME_TO_MEND_S and not status.is_active and not has_harness:
-            self._checks.require(not is_busy, f"{status.run} holds an activity while it waits")
+        is_busy = is_busy and quiet_s > _TIME_TO_MEND_S and not status.is_active and not has_harness
+        # One look may fall on the moment when a deadline comes.
+        is_held = is_busy and self._was_busy.get(status.run)
+        self._checks.require(not is_held, f"{status.run} holds an activity while it waits")
+        self._was_busy[status.run] = is_busy

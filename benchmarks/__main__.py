@@ -10,7 +10,7 @@ import traceback
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import loads, races, table
+from benchmarks import loads, races, start, table
 from benchmarks.arena import ENTRIES, arena
 
 RACES = {
@@ -26,7 +26,13 @@ RACES = {
         left_out=("pydantic-temporal-long", "pydantic-dbos", "langgraph-long"),
     ),
 }
-LOADS = {"long": (loads.long_turn, 10_000), "crowd": (loads.crowd, 1000), "waiting": (loads.waiting, 10_000)}
+LOADS = {
+    "slow": (loads.slow_model, 20),
+    "long": (loads.long_turn, 10_000),
+    "crowd": (loads.crowd, 1000),
+    "waiting": (loads.waiting, 10_000),
+    "start": (start.start, 10),
+}
 _LOAD_CAP_S = 2400
 
 

@@ -124,6 +124,11 @@ class Arena:
         processes = {"worker": contestant.watched, **self._others}
         return {name: sum(each.cpu_times()[:2]) - (since or {}).get(name, 0) for name, each in processes.items()}
 
+    async def activities(self, workflow: str) -> int:
+        """How many its last execution has scheduled."""
+        history = await self.temporal.get_workflow_handle(workflow).fetch_history()
+        return sum(event.HasField("activity_task_scheduled_event_attributes") for event in history.events)
+
     async def history(self, workflow: str) -> tuple[int, int]:
         """The events and the bytes of all its executions, as the server counts them."""
         events, size_bytes, run_id = 0, 0, None

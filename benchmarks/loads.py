@@ -9,9 +9,10 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import datetime
-from itertools import pairwise
+from itertools import pairwise, product
 
 from benchmarks.arena import Arena, Contestant
+from benchmarks.arena import arena as new_arena
 from benchmarks.contestants import sqlite_bytes, task
 from outlast import Client
 from outlast.store.runs import StoredRun
@@ -24,6 +25,7 @@ _MOST_UNDER_WAY = 200
 _LOOKS_A_SECOND = 20
 _WAKING_RUNS = 20
 _SETTLE_S, _REST_S = 3, 10
+_PAGE, _LOOKS_AT_PAGES = 50, 9
 
 
 @asynccontextmanager
@@ -53,6 +55,15 @@ def _summary(client: Client, run: str):
 
 def _is_moving(client: Client, run: str) -> bool:
     return (summary := _summary(client, run)) is None or summary.state in ("starting", "running")
+
+
+async def slow_model(arena: Arena, rounds: int) -> dict:
+    """Every activity of the run counts, those that begin and end its turn too."""
+    async with _warm_worker(arena) as (_, client):
+        turn = await client.send("racing", task(rounds, THINK_S))
+        await turn.result()
+        check_run(_stored(client, turn.run.id))
+    return {"rounds": rounds, "activities": await arena.activities(turn.run.id)}
 
 
 async def long_turn(arena: Arena, rounds: int) -> dict:
@@ -117,9 +128,7 @@ async def waiting(arena: Arena, count: int) -> dict:
     """Runs that wait for a person, and then as many that sleep, each kind on a new worker."""
     async with _warm_worker(arena) as (worker, client):
         result = await _fill(arena, worker, client, "asking", task(1), count)
-        started = time.monotonic()
-        await client.runs(limit=50)
-        result["first_page_s"] = time.monotonic() - started
+        result["first_pages"] = await _first_pages(client, few=max(count // 100, 10))
         result["approval_after_restart_s"] = await _approval_after_restart_s(arena, worker, client, count)
     async with _warm_worker(arena) as (worker, client):
         asleep = await _fill(arena, worker, client, "sleeping", "Sleep for 30d.", count)
@@ -160,6 +169,20 @@ async def _fill(arena: Arena, worker: Contestant, client: Client, agent: str, me
         "memory_mb_by_tenth": memory_mb,
         "cores_at_rest": at_rest,
     }
+
+
+async def _first_pages(many: Client, few: int) -> dict:
+    """Time the first page of `ps` and of the inbox, by turns here and on a server and a store with `few` runs."""
+    async with new_arena() as small, _warm_worker(small) as (worker, client):
+        await worker.ask("serve", name="asking")
+        for run in await _send(client, "asking", task(1), range(few)):
+            await client.run(run).wait()
+        seconds = {page: {"few": [], "many": []} for page in ("ps", "inbox")}
+        for _, page, size in product(range(_LOOKS_AT_PAGES), seconds, ("few", "many")):
+            started = time.monotonic()
+            await (client if size == "few" else many).runs(pending=page == "inbox", limit=_PAGE)
+            seconds[page][size].append(time.monotonic() - started)
+    return {"few": few, "seconds": seconds}
 
 
 async def _lateness_s(client: Client, count: int) -> list[float]:

@@ -53,7 +53,7 @@ def _wrap() -> None:
                     yield item
 
     RemoteModel.stream = timed_stream
-    temporal_activities.run_step = _timed("activities", temporal_activities.run_step)
+    temporal_activities.run_steps = _timed("activities", temporal_activities.run_steps)
     Journal.transact = _timed("changes", Journal.transact)
     SqliteStore.create = _timing("writes")(SqliteStore.create)
 

@@ -10,6 +10,8 @@ from temporalio.service import RPCError
 from benchmarks import profile
 from benchmarks.arena import Arena, Contestant
 
+MIN_TRIALS = 3
+
 
 @dataclass(frozen=True)
 class Race:
@@ -17,7 +19,7 @@ class Race:
     runs: int
     repeats: int
     budget_s: float
-    """A contestant starts no further trial that would take it past this, unless it is among `unhurried`."""
+    """After `MIN_TRIALS`, a contestant starts no trial that would take it past this, unless it is `unhurried`."""
     cap_s: float
     """A trial is stopped after this long."""
     unhurried: tuple[str, ...] = ("outlast", "floor")
@@ -58,7 +60,9 @@ def _broke(error: BaseException) -> dict:
 def _has_another_go(contestant: Contestant, done: list[dict], plan: Race) -> bool:
     if not done or done[-1]["failure"]:
         return not done
-    return contestant.name in plan.unhurried or sum(each["seconds"] for each in [*done, done[-1]]) <= plan.budget_s
+    if contestant.name in plan.unhurried or len(done) < MIN_TRIALS:
+        return True
+    return sum(each["seconds"] for each in [*done, done[-1]]) <= plan.budget_s
 
 
 async def _trial(arena: Arena, contestant: Contestant, plan: Race) -> dict:

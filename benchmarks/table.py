@@ -4,6 +4,7 @@ import statistics
 
 from benchmarks.arena import ENTRIES
 from benchmarks.loads import THINK_S
+from benchmarks.start import RELEASED
 
 Line = tuple[str, str, bool | None]
 """A target, what was measured, and whether that meets it. None if a contestant that it names did not run."""
@@ -35,14 +36,18 @@ def _stored_mb(trial: dict) -> float:
 
 def _short(result: dict) -> tuple[str, list[Line]]:
     def floor(ours, theirs):
-        return f"{ours:.1f} ms against {theirs:.1f}: {ours / theirs:.2f} times", ours <= 1.4 * theirs
+        return f"{ours:.1f} ms against {theirs:.1f}: {ours / theirs:.2f} times", ours <= 0.6 * theirs
 
     def peer(ours, theirs):
         return f"{ours:.1f} ms against {theirs:.1f}: {theirs / ours:.2f} times as fast", theirs >= 2 * ours
 
+    def graph(ours, theirs):
+        return f"{ours:.1f} ms against {theirs:.1f}", ours < theirs
+
     on_temporal = ("pydantic-temporal", "pydantic-temporal-long")
     return f"{result['rounds']:,} rounds", [
-        _versus(result, "A round takes at most 1.4 times bare Temporal's", ("floor",), floor),
+        _versus(result, "A round takes at most 0.6 times bare Temporal's", ("floor",), floor),
+        _versus(result, "Faster than LangGraph", ("langgraph", "langgraph-long"), graph),
         _versus(result, "At least twice as fast as Pydantic AI on Temporal", on_temporal, peer),
     ]
 
@@ -54,16 +59,38 @@ def _medium(result: dict) -> tuple[str, list[Line]]:
     lines = [_versus(result, "Faster than Pydantic AI on DBOS", ("pydantic-dbos", "pydantic-dbos-long"), peer)]
     if trials := _finished(result, "outlast"):
         stored_mb = max(map(_stored_mb, trials))
-        lines.append(("History and store under 2 MB", f"{stored_mb:.2f} MB", stored_mb < 2))
+        lines.append(("History and store at most 1.0 MB", f"{stored_mb:.2f} MB", stored_mb <= 1))
     return f"{result['rounds']:,} rounds", lines
 
 
 def _parallel(result: dict) -> tuple[str, list[Line]]:
     def floor(ours, theirs):
-        return f"{1000 / ours:.0f} against {1000 / theirs:.0f}: {theirs / ours:.2f} times", theirs >= 0.7 * ours
+        return f"{1000 / ours:.0f} against {1000 / theirs:.0f}: {theirs / ours:.2f} times", theirs >= 1.3 * ours
 
-    target = "At least 0.7 times bare Temporal's rounds a second"
+    target = "At least 1.3 times bare Temporal's rounds a second"
     return f"{result['runs']:,} runs at once", [_versus(result, target, ("floor",), floor)]
+
+
+def _slow(result: dict) -> tuple[str, list[Line]]:
+    each = result["activities"] / result["rounds"]
+    return f"{result['rounds']} rounds, the model answering in {THINK_S} s", [
+        ("At most 1.1 activities a round", f"{each:.2f}: {result['activities']} in all", each <= 1.1)
+    ]
+
+
+def _start(result: dict) -> tuple[str, list[Line]]:
+    today, released = (statistics.median(result["seconds"][name]) for name in ("today", "released"))
+    took = f"{today:.2f} s against {released:.2f}: {today / released:.2f} times"
+    return "`outlast run` to its first request, for `anthropic:`", [
+        (f"At most half the time of commit {RELEASED}", took, today <= released / 2)
+    ]
+
+
+def _first_page(result: dict, page: str, name: str) -> Line:
+    pages = result["first_pages"]
+    few, many = (statistics.median(pages["seconds"][page][size]) * 1000 for size in ("few", "many"))
+    took = f"{many:.0f} ms against {few:.0f}: {many / few:.2f} times"
+    return f"The first page of {name} within twice the time with {pages['few']} runs", took, many <= 2 * few
 
 
 def _long(result: dict) -> tuple[str, list[Line]]:
@@ -71,7 +98,7 @@ def _long(result: dict) -> tuple[str, list[Line]]:
     is_whole = result["rounds_done"] == result["rounds"]
     took = f"{last:.1f} ms against {first:.1f}: {last / first:.2f} times"
     return f"{result['rounds_done']:,} rounds in one turn, {result['compactions']:,} compactions", [
-        ("The last tenth within 1.2 times the first", took, is_whole and last <= 1.2 * first),
+        ("The last tenth within 1.15 times the first", took, is_whole and last <= 1.15 * first),
         ("Worker memory flat", f"{early:.0f} MB after a tenth, {late:.0f} MB at the end", late <= _FLAT * early),
     ]
 
@@ -100,6 +127,8 @@ def _waiting(result: dict) -> tuple[str, list[Line]]:
     return f"{asking:,} runs waiting for a person, and {sleeping:,} asleep", [
         ("Worker memory bounded by its cache", grew, asking == runs and memory[10] <= _FLAT * memory[5]),
         ("No CPU at rest", used, cores["worker"] < _AT_REST_CORES),
+        _first_page(result, "ps", "`ps`"),
+        _first_page(result, "inbox", "the inbox"),
         ("Asleep: no activity", f"{asleep['activities']} activities", sleeping == runs and not asleep["activities"]),
         (
             "Asleep: at most 1% of a core",
@@ -119,9 +148,11 @@ _JUDGES = {
     "short": _short,
     "medium": _medium,
     "parallel": _parallel,
+    "slow": _slow,
     "long": _long,
     "crowd": _crowd,
     "waiting": _waiting,
+    "start": _start,
 }
 ROWS = tuple(_JUDGES)
 

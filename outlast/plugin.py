@@ -42,6 +42,8 @@ class OutlastPlugin(SimplePlugin):
         cache_mb: int | None = None,
         workspace_root: str | os.PathLike[str] | None = None,
         health: int | str | None = None,
+        public_url: str | None = None,
+        activity_per_step: bool | None = None,
     ) -> None:
         super().__init__("outlast", workflow_runner=_passing_through)
         self._make = partial(
@@ -56,6 +58,8 @@ class OutlastPlugin(SimplePlugin):
             cache_mb=cache_mb,
             workspace_root=workspace_root,
             health=health,
+            public_url=public_url,
+            activity_per_step=activity_per_step,
         )
         self._queues = {queue for queue, _ in self._make()._first}
         self._serving: Worker | None = None

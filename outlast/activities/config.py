@@ -20,6 +20,8 @@ class WorkerConfig:
     private: bool = False
     """Whether to keep content, such as a tool's arguments, out of Temporal."""
     slots: int = STEPS_AT_ONCE
+    activity_per_step: bool = False
+    """Whether every step gets an activity of its own, however quick it is."""
     cache_bytes: int = CACHED_BYTES
     workspace_root: Path | None = None
     public_url: str = ""

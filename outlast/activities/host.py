@@ -1,5 +1,6 @@
 """The parts of one worker that its activities share."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,7 @@ class Host:
         self.guard = guard
         self.wake = wake
         """Tells the workflow of the run with this id to look in the store."""
+        self._waking: set[asyncio.Future[None]] = set()
         self.observers = Observers()
         self.jobs = JobTable(config.slots)
         self.runs = RunCache(config, store, system, liveness, self.observers, self.jobs.has_run)
@@ -46,6 +48,12 @@ class Host:
         """How far this worker's clock, which sets deadlines, is ahead of Temporal's, which keeps the timers."""
         self.looked_up_models: set[str] = set()
         """The names of the models whose windows and prices are loaded, so that reading them no longer blocks."""
+
+    def wake_soon(self, run: str) -> None:
+        """Do `wake` without waiting for Temporal."""
+        waking = asyncio.ensure_future(self.wake(run))
+        self._waking.add(waking)
+        waking.add_done_callback(self._waking.discard)
 
     def workspace(self, record: RunRecord) -> Path:
         """Return the folder that a run works in, or raise `OutsideRootError`."""

@@ -1,8 +1,4 @@
-"""A step as one worker carries it out.
-
-A job belongs to the worker, not to the activity that began it. When Temporal gives up on the activity (the server was
-down, the laptop slept, someone reset it) and the retry comes to this worker, it joins the job and nothing is lost.
-"""
+"""A step as one worker carries it out."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -12,18 +8,20 @@ from typing import Any, TypeVar
 
 from outlast.activities.file_changes import FileChanges, NoFiles, OneFile
 from outlast.activities.files import note_start, transact_with_files
-from outlast.activities.host import Host
+from outlast.activities.lane import Lane
 from outlast.activities.loop_task import LoopTask
 from outlast.activities.open_run import OpenRun
 from outlast.activities.progress_tracker import ProgressTracker
 from outlast.activities.slots import ReturnedToQueueError, Slots
 from outlast.activities.system import Stopwatch
 from outlast.core.change import Change
+from outlast.core.cursor import ACTIVITY_KINDS
 from outlast.core.events import timestamp
+from outlast.core.loop import advance
 from outlast.core.reasons import Reason
 from outlast.core.state import State
 from outlast.core.steps import StepResult, end_step, note_preparer
-from outlast.core.turn import Claim
+from outlast.core.turn import Claim, Step
 from outlast.errors import DeletedRunError, OutlastError, StoreError
 from outlast.snapshots.step_changes import mark_running
 
@@ -39,29 +37,27 @@ class HaltedError(Exception):
 
 
 class Job:
-    run: OpenRun
-    task: asyncio.Task[Any]
-
-    def __init__(
-        self, host: Host, ticket: str, tracker: ProgressTracker, claimed_ms: int, *, is_retry: bool = False
-    ) -> None:
-        self.host, self.ticket, self.tracker = host, ticket, tracker
+    def __init__(self, lane: Lane, run: OpenRun, ticket: str, step: Step, *, is_retry: bool) -> None:
+        self.lane, self.run, self.ticket = lane, run, ticket
+        self.host = host = lane.host
         self.system = host.system
+        self.tracker = ProgressTracker(ACTIVITY_KINDS[step.kind], host.system, lane.tracker.redactor)
+        self.tracker.version = run.journal.state.version
         self._is_retry = is_retry
         self.proposed_claim = Claim(
             token=host.system.new_token(),
             worker=host.config.name,
             incarnation=host.liveness.incarnation,
-            claimed_ms=claimed_ms,
+            claimed_ms=lane.claimed_ms,
         )
         self.claim: Claim | None = None
-        self.activities = 0
-        """How many activities wait for it."""
         self.has_effect = False
         self.changes: FileChanges = NoFiles()
         self.halted: asyncio.Future[Reason] = asyncio.get_running_loop().create_future()
         self.tickets_before: int | None = None
         """The last ticket that was issued before this job ended its step, or None if it has not ended it."""
+        self.has_news = True
+        """False once it has ended its step in a way that the workflow need not hear of."""
         self._storing_partial: asyncio.Task[None] | None = None
         self._kept_revision, self._keep_after_s = 0, 0.0
 
@@ -89,13 +85,12 @@ class Job:
             self.halt(turn.stop.reason)
 
     async def look_again(self) -> None:
-        if run := getattr(self, "run", None):
-            try:
-                self.review(await run.journal.refresh())
-            except DeletedRunError:
-                self.halt(Reason.DELETED)
-            except OutlastError:
-                pass
+        try:
+            self.review(await self.run.journal.refresh())
+        except DeletedRunError:
+            self.halt(Reason.DELETED)
+        except OutlastError:
+            pass
 
     async def wait_for(self, work: asyncio.Future[Any], timeout_s: float | None = None) -> None:
         """Wait until `work` is done, the job is halted, or the time is up."""
@@ -146,6 +141,7 @@ class Job:
         if not self.halted.done() and not self.host.jobs.draining:
             self.tracker.phase, self.tracker.subphase = "starting", None
             self.claim = await self.run.journal.transact(rule, self.tracker.waiting_on)
+            self.tracker.version = self.run.journal.state.version
         if self.claim and self._may_change_files:
             await self.note_start()
         if self.claim is None or (self.has_effect and not await self.still_holds(since_read)):
@@ -183,11 +179,13 @@ class Job:
 
     async def watch(self, work: asyncio.Future[Any], *, timeout_s: float | None, stop_on_stall: bool) -> Reason | None:
         """Wait for `work`, keeping its partial output. Returns why it must be stopped, or None when it is done."""
-        deadline_s = self.system.monotonic_s() + (timeout_s or float("inf"))
-        for tick_s in self.host.jobs.report_delays_s():
-            await self.wait_for(work, min(tick_s, max(deadline_s - self.system.monotonic_s(), 0)))
+        began_s = due_s = self.system.monotonic_s()
+        deadline_s = began_s + (timeout_s or float("inf"))
+        while True:
+            due_s = self.host.jobs.next_report_s(began_s, max(due_s, self.system.monotonic_s()))
+            await self.wait_for(work, max(min(due_s, deadline_s) - self.system.monotonic_s(), 0))
             if work.done():
-                break
+                return None
             if self.halted.done():
                 return self.halted.result()
             if self.system.monotonic_s() >= deadline_s:
@@ -197,7 +195,6 @@ class Job:
             self.mark_running()
             if self._storing_partial is None or self._storing_partial.done():
                 self._storing_partial = asyncio.create_task(self._store_partial())
-        return None
 
     async def _store_partial(self) -> None:
         """Store the partial output if that is due, and look for a stop that no activity could deliver.
@@ -212,7 +209,7 @@ class Job:
                 await self.system.call_store(self.run.stored.put_partial, self.claim.step, revision, so_far)
                 self._kept_revision = revision
                 self._keep_after_s = self.system.monotonic_s() + len(so_far.dump()) / PARTIAL_CHARS_PER_SECOND
-        if not self.activities:  # No activity is left for a cancellation to come through.
+        if not self.lane.activities:  # No activity is left for a cancellation to come through.
             await self.look_again()
 
     async def end(self, result: StepResult) -> bool:
@@ -220,9 +217,12 @@ class Job:
         assert self.claim is not None
 
         def rule(change: Change) -> int | None:
+            self.has_news = True
             if not change.state.holds(self.ticket, self.proposed_claim.token):
                 return None
             end_step(change, self.ticket, result)
+            advance(change)
+            self.has_news = not self.lane.place_next_steps(change, self)
             return change.base.head.tickets
 
         if self.host.observers.step_hook:

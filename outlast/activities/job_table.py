@@ -1,8 +1,6 @@
-"""The jobs that a worker has in hand, the slots that limit them, and the pace at which they report."""
+"""The lanes and jobs that a worker has in hand, the slots that limit them, and the pace at which they report."""
 
 import asyncio
-import itertools
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from outlast.activities.slots import Slots
@@ -10,9 +8,12 @@ from outlast.core.spec import ModelSpec
 
 if TYPE_CHECKING:
     from outlast.activities.job import Job
+    from outlast.activities.lane import Lane
 
 _RUNS_PER_SECOND_OF_INTERVAL = 100
 _MAX_INTERVAL_S = 3.0
+_EARLY_REPORTS = (0.2, 0.5, 1.0)
+"""When a step first reports, as shares of the interval. So a new step soon shows, and an instant one never does."""
 
 
 class JobTable:
@@ -22,30 +23,34 @@ class JobTable:
         """Each waits for a tool that was told to stop and has not."""
         self.draining = False
         """The worker is stopping, so no job may claim its step."""
-        self._jobs: dict[str, dict[str, Job]] = {}
-        """The jobs, by run uid and ticket."""
+        self._lanes: dict[str, dict[int, Lane]] = {}
+        """The lanes, by run uid and number."""
         self._model_slots: dict[tuple[str, str | None, int], Slots] = {}
 
-    def get(self, uid: str, ticket: str) -> "Job | None":
-        return self._jobs.get(uid, {}).get(ticket)
+    def get(self, uid: str, number: int) -> "Lane | None":
+        return self._lanes.get(uid, {}).get(number)
 
-    def add(self, uid: str, job: "Job") -> None:
-        self._jobs.setdefault(uid, {})[job.ticket] = job
+    def add(self, uid: str, lane: "Lane") -> None:
+        self._lanes.setdefault(uid, {})[lane.number] = lane
 
-    def remove(self, uid: str, job: "Job") -> None:
-        del self._jobs[uid][job.ticket]
-        if not self._jobs[uid]:
-            del self._jobs[uid]
+    def remove(self, uid: str, lane: "Lane") -> None:
+        del self._lanes[uid][lane.number]
+        if not self._lanes[uid]:
+            del self._lanes[uid]
 
     def has_run(self, uid: str) -> bool:
-        return uid in self._jobs
+        return uid in self._lanes
 
     def of_run(self, uid: str) -> list["Job"]:
-        return list(self._jobs.get(uid, {}).values())
+        return [job for lane in self._lanes.get(uid, {}).values() for job in lane.jobs.values()]
+
+    def lanes(self) -> list["Lane"]:
+        """Return every lane. It is safe to call from any thread."""
+        return [lane for lanes in list(self._lanes.values()) for lane in list(lanes.values())]
 
     def all(self) -> list["Job"]:
         """Return every job. It is safe to call from any thread."""
-        return [job for jobs in list(self._jobs.values()) for job in list(jobs.values())]
+        return [job for lane in self.lanes() for job in list(lane.jobs.values())]
 
     def slots_of(self, model: ModelSpec) -> Slots:
         """Return a model's slots, which all agents that give it the same cap share."""
@@ -57,13 +62,11 @@ class JobTable:
 
         It grows with load, since each heartbeat or partial output is a write.
         """
-        return min(max(len(self._jobs) / _RUNS_PER_SECOND_OF_INTERVAL, 1.0), _MAX_INTERVAL_S)
+        return min(max(len(self._lanes) / _RUNS_PER_SECOND_OF_INTERVAL, 1.0), _MAX_INTERVAL_S)
 
-    def report_delays_s(self) -> Iterator[float]:
-        """Yield the waits before a job's reports.
-
-        They are short at first, so that a new step soon shows, though an instant one never does.
-        """
-        for share in itertools.chain((0.2, 0.3, 0.5), itertools.repeat(1.0)):
-            is_busy = len(self._jobs) > _RUNS_PER_SECOND_OF_INTERVAL
-            yield self.report_interval_s() if is_busy else share * self.report_interval_s()
+    def next_report_s(self, began_s: float, reported_s: float) -> float:
+        """Return when the next report is due, given when the step began and when the last was made."""
+        interval_s = self.report_interval_s()
+        shares = () if len(self._lanes) > _RUNS_PER_SECOND_OF_INTERVAL else _EARLY_REPORTS
+        early = [began_s + share * interval_s for share in shares]
+        return min([reported_s + interval_s, *(at_s for at_s in early if at_s > reported_s)])

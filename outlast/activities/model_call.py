@@ -157,7 +157,7 @@ def _with_cost_and_warning(reply: Reply, choice: ModelSpec, warning: str) -> Rep
 
 
 async def warm(host: Host, agent: Bindings, choice: ModelSpec) -> None:
-    """Import the provider's SDK and the price list. If that fails, the call itself says why."""
+    """Make the model's client and import the price list. If that fails, the call itself says why."""
     with suppress(Exception):
         if agent.harness:
             await host.system.call_user_code(agent.harness.session_type)

@@ -31,6 +31,9 @@ class ProgressTracker:
         self.subphase: str | None = None
         self.label: str | None = None
         self.redactor = redactor or Redactor({})
+        self.created_s = clock.monotonic_s()
+        self.version: int | None = None
+        """A version of the run that the store is known to have."""
         self.revision = 0
         """Grows with the partial output."""
         self._locks: list[Lock] = []
@@ -168,6 +171,7 @@ class ProgressTracker:
             step=self._step,
             label=self.label,
             tail=tail[-_TAIL_CHARS:] if tail and not private else None,
+            version=self.version,
         )
 
 

@@ -1,4 +1,4 @@
-"""Running the two kinds of activity, a commit and a step, with heartbeats but with no Temporal.
+"""Running the two kinds of activity, a commit and a lane, with heartbeats but with no Temporal.
 
 `temporal_activities.py` calls these for Temporal, and a simulation can call them directly. To cancel an activity,
 cancel the task that awaits it. Each returns a cursor, or raises `RetryError` or `ParkedError`.
@@ -6,46 +6,26 @@ cancel the task that awaits it. Each returns a cursor, or raises `RetryError` or
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from outlast.activities.apply_commands import apply_commands, repair_for_restore
-from outlast.activities.confinement import OutsideRootError, refuse
-from outlast.activities.files import prepare_workspace
-from outlast.activities.gate import run_gate
-from outlast.activities.harness.supervisor import run_harness
 from outlast.activities.host import Host
-from outlast.activities.job import HaltedError, Job
-from outlast.activities.model_call import call_model
+from outlast.activities.lane import Lane
 from outlast.activities.open_run import MissingAgentError, OpenRun, WrongWorkerError
 from outlast.activities.progress_tracker import ProgressTracker
 from outlast.activities.prune import prune_if_due
-from outlast.activities.recovery import close_lost_steps, reconcile_call
+from outlast.activities.run_lane import run_lane
 from outlast.activities.slots import ReturnedToQueueError
-from outlast.activities.stops import obey_stops
-from outlast.activities.tool_call import call_tool
 from outlast.core.cursor import ActivityKind, ChildNotice, Commit, Cursor, cursor_of
 from outlast.core.lifecycle import TERMINAL, Phase, phase_of
 from outlast.core.progress import Report
-from outlast.core.reasons import Reason
-from outlast.core.steps import Lost
-from outlast.core.turn import Step, WorkKind
 from outlast.errors import DamagedError, DeletedRunError, MissingKeyError, StoreError
 from outlast.names import GIVEN_BACK
 from outlast.store.children import ParentDeletedError
-from outlast.store.results import callback_key
 from outlast.worker_secrets import step_redactor
 
-_STEP_RUNNERS: dict[WorkKind, Callable[[Job, Step], Awaitable[None]]] = {
-    "model_call": call_model,
-    "tool_call": call_tool,
-    "gate": run_gate,
-    "recovery": reconcile_call,
-    "harness_turn": run_harness,
-}
 _MIN_STALE_AFTER_S = 5
 _log = logging.getLogger("outlast")
 
@@ -58,9 +38,11 @@ class Delivery:
     started_ms: int
     """When Temporal gave it out, by Temporal's clock. Of two claims on a step, only the later may end the other."""
     heartbeat_timeout_s: float
-    heartbeat: Callable[[Report], None]
+    heartbeat: Callable[[list[Report]], None]
     is_retry: bool = False
     """An earlier attempt may have done part of the work, or have died of it."""
+    reported_version: int = 0
+    """The newest version of the run in an earlier attempt's last heartbeat."""
 
 
 class ActivityError(Exception):
@@ -81,6 +63,9 @@ class RetryError(ActivityError):
 class ParkedError(ActivityError):
     """No retry can help. The run waits for a signal, with this message in its status."""
 
+    version = 0
+    """A version that the store is known to have had. Later activities must not go on from an older one."""
+
 
 async def run_commit(host: Host, delivery: Delivery, commit: Commit) -> Cursor:
     """Apply a run's commands, and list all of its open steps."""
@@ -92,34 +77,33 @@ async def run_commit(host: Host, delivery: Delivery, commit: Commit) -> Cursor:
     task = asyncio.create_task(_with_errors_classified(host, commit.uid, commit.version, work))
     task.add_done_callback(lambda done: done.cancelled() or done.exception())
     try:
-        return await _heartbeat_until_done(host, delivery, task, tracker)
+        return await _heartbeat_until_done(host, delivery, task, lambda: [tracker])
     except asyncio.CancelledError:
         raise _withdrawn() from None
 
 
-async def run_step(host: Host, delivery: Delivery, kind: ActivityKind, uid: str, version: int, number: int) -> Cursor:
-    """Carry out the step whose ticket is `number`, or join the job that this worker already has for it."""
+async def run_steps(host: Host, delivery: Delivery, kind: ActivityKind, uid: str, version: int, number: int) -> Cursor:
+    """Carry out the steps of lane `number`, or join them if this worker has them in hand already."""
     host.note_temporal_time(delivery.started_ms)
-    ticket = str(number)
-    job = host.jobs.get(uid, ticket)
-    if job is None:
-        job = Job(host, ticket, ProgressTracker(kind, host.system), delivery.started_ms, is_retry=delivery.is_retry)
-        host.jobs.add(uid, job)
-        work = _run_job(job, delivery.run_id, uid, version)
-        job.task = asyncio.create_task(_with_errors_classified(host, uid, version, work))
-        job.task.add_done_callback(lambda _: _retire(host, uid, job))
-    job.activities += 1
+    lane = host.jobs.get(uid, number)
+    if lane is None:
+        lane = Lane(host, number, ProgressTracker(kind, host.system), delivery.started_ms, is_retry=delivery.is_retry)
+        host.jobs.add(uid, lane)
+        version = lane.tracker.version = max(version, delivery.reported_version)
+        work = _open_and_run(lane, delivery.run_id, uid, version)
+        lane.task = asyncio.create_task(_with_errors_classified(host, uid, version, work))
+        lane.task.add_done_callback(lambda _: _retire(host, uid, lane))
+    lane.activities += 1
     try:
         try:
-            return await _heartbeat_until_done(host, delivery, job.task, job.tracker)
+            return await _heartbeat_until_done(host, delivery, lane.task, lane.trackers)
         except asyncio.CancelledError:
-            # Only the run's state says whether the step is to stop. Temporal also cancels what it has lost track of.
-            await job.look_again()
-            if not job.halted.done():
+            # Only the run's state says whether a step is to stop. Temporal also cancels what it has lost track of.
+            if not await lane.is_stopping():
                 raise _withdrawn() from None
-            return await _heartbeat_until_done(host, delivery, job.task, job.tracker)
+            return await _heartbeat_until_done(host, delivery, lane.task, lane.trackers)
     finally:
-        job.activities -= 1
+        lane.activities -= 1
 
 
 def _withdrawn() -> RetryError:
@@ -152,51 +136,23 @@ async def _commit(host: Host, run_id: str, commit: Commit, tracker: ProgressTrac
     return _cursor(host, run, None).model_copy(update={"agent": agent, "parent": parent, "children": children})
 
 
-def _retire(host: Host, uid: str, job: Job) -> None:
-    if not job.task.cancelled():
-        job.task.exception()  # No activity may be left to take it.
-    host.jobs.remove(uid, job)
+def _retire(host: Host, uid: str, lane: Lane) -> None:
+    if not lane.task.cancelled():
+        lane.task.exception()  # No activity may be left to take it.
+    host.jobs.remove(uid, lane)
     if not host.jobs.has_run(uid):
         host.runs.trim(but=uid)
 
 
-async def _run_job(job: Job, run_id: str, uid: str, version: int) -> Cursor:
-    job.run = run = await _open(job.host, run_id, uid, version, job.tracker)
-    job.tracker.redactor = run.redactor
-    step_redactor.set(job.tracker.redactor)
-    step = run.journal.state.steps.get(job.ticket)
-    if step is None or step.claim:
-        step = (await run.journal.refresh()).steps.get(job.ticket)
-    if step and step.claim is None:
-        with suppress(HaltedError):
-            if not run.has_read_inbox:
-                await obey_stops(job)
-            if run.own_agent is None:
-                raise MissingAgentError(run.record.agent)
-            async with job.slot(job.host.jobs.slots, f"a free slot on worker {job.host.config.name}"):
-                await _in_workspace(job, step)
-    elif step and step.claim and step.claim.claimed_ms < job.proposed_claim.claimed_ms:
-        # Temporal gave this step out before. The reverse order would make this job the one that was given up on.
-        job.tracker.operation, job.tracker.phase = "recovery", "closing"
-        await close_lost_steps(job.host, run, {step.claim.step: Reason.WORKER_LOST})
-    await _hand_over_notices(job.host, run)
+async def _open_and_run(lane: Lane, run_id: str, uid: str, version: int) -> Cursor:
+    run = await _open(lane.host, run_id, uid, version, lane.tracker)
+    lane.tracker.redactor = run.redactor
+    step_redactor.set(lane.tracker.redactor)
+    after_ticket = await run_lane(lane, run)
+    lane.tracker.version = run.journal.state.version
+    await _hand_over_notices(lane.host, run)
     await prune_if_due(run)
-    return _cursor(job.host, run, job.tickets_before)
-
-
-async def _in_workspace(job: Job, step: Step) -> None:
-    try:
-        job.host.workspace(job.run.record)
-        await prepare_workspace(job.host, job.run, step, job.tracker.waiting_on)
-        if step.call and job.host.config.public_url and not job.run.callback_key:
-            run, waiting = job.run, job.tracker.waiting_on
-            run.callback_key = await run.journal.retry_forever(callback_key, run.stored, waiting=waiting)
-        if job.ticket in job.run.journal.state.steps:
-            await _STEP_RUNNERS[step.kind](job, step)
-    except OutsideRootError as error:
-        await job.run.journal.transact(partial(refuse, error=error), job.tracker.waiting_on)
-        if job.claim:
-            await job.end(Lost(Reason.WORKSPACE, str(error), over=True))
+    return _cursor(lane.host, run, after_ticket).model_copy(update={"did": tuple(lane.ended_steps)})
 
 
 async def _hand_over_notices(host: Host, run: OpenRun) -> None:
@@ -211,7 +167,9 @@ async def _parked(host: Host, uid: str, problem: str, type: str, *, notify: bool
 
 
 def _cursor(host: Host, run: OpenRun, after_ticket: int | None) -> Cursor:
-    cursor = cursor_of(run.journal.state, after_ticket=after_ticket, private=host.config.private, redact=run.redact)
+    private, may_go_on = host.config.private, not host.config.activity_per_step
+    state = run.journal.state
+    cursor = cursor_of(state, after_ticket=after_ticket, private=private, redact=run.redact, may_go_on=may_go_on)
     if cursor.state in TERMINAL:
         host.liveness.release(run.record.uid)
     if cursor.wake_at_ms and host.clock_ahead_ms:
@@ -237,9 +195,9 @@ async def _with_errors_classified(host: Host, uid: str, version: int, work: Coro
         if isinstance(error, DeletedRunError) and not isinstance(error, ParentDeletedError):
             return Cursor(version=version, state="cancelled")  # A command that raced the delete started this workflow.
         _log.warning("%s", error)
-        raise await _parked(
-            host, uid, str(error), "DamagedError", notify=not isinstance(error, DeletedRunError)
-        ) from None
+        parked = await _parked(host, uid, str(error), "DamagedError", notify=not isinstance(error, DeletedRunError))
+        parked.version = version
+        raise parked from None
     except Exception as error:
         host.runs.forget(uid)
         _log.exception("A step failed inside Outlast.")
@@ -250,15 +208,22 @@ async def _with_errors_classified(host: Host, uid: str, version: int, work: Coro
 
 
 async def _heartbeat_until_done(
-    host: Host, delivery: Delivery, task: asyncio.Task[Cursor], tracker: ProgressTracker
+    host: Host, delivery: Delivery, task: asyncio.Task[Cursor], trackers: Callable[[], list[ProgressTracker]]
 ) -> Cursor:
-    timeout_s = delivery.heartbeat_timeout_s
-    for tick_s in host.jobs.report_delays_s():
-        await asyncio.wait([task], timeout=min(tick_s, timeout_s / 4))
-        if task.done():
-            break
-        stale_after_s = min(max(_MIN_STALE_AFTER_S, 3 * host.jobs.report_interval_s()), 0.75 * timeout_s)
-        delivery.heartbeat(tracker.report(stale_after_s, private=host.config.private))
+    timeout_s, now_s = delivery.heartbeat_timeout_s, host.system.monotonic_s
+    reported_s = now_s()
+
+    def next_report_s() -> float:
+        newest_s = max(each.created_s for each in trackers())
+        return min(host.jobs.next_report_s(newest_s, reported_s), reported_s + timeout_s / 4)
+
+    while not task.done():
+        due_s = next_report_s()
+        await asyncio.wait([task], timeout=max(due_s - now_s(), 0))
+        if not task.done() and next_report_s() <= due_s:  # It is later if another step has begun meanwhile.
+            stale_after_s = min(max(_MIN_STALE_AFTER_S, 3 * host.jobs.report_interval_s()), 0.75 * timeout_s)
+            delivery.heartbeat([each.report(stale_after_s, private=host.config.private) for each in trackers()])
+            reported_s = max(due_s, now_s())
     if task.cancelled():  # Its worker is going. The retry finds out what became of the step.
         raise _withdrawn()
     return task.result()

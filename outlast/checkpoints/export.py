@@ -160,7 +160,7 @@ def _write(store: Store, archive: zipfile.ZipFile, manifest: _Manifest) -> None:
         with suppress(DamagedError):
             seen = read_status(stored)
             if seen.summary.is_terminal and not seen.unapplied:
-                checkpoints.listing.end_at(seen.version, seen.updated_ms)
+                checkpoints.listing.rest_at(seen.version, seen.summary, seen.updated_ms)
 
 
 def _ask_again(stored: StoredRun) -> None:

@@ -126,6 +126,7 @@ def _commands() -> dict[str, dict[str, _Command]]:
     each.add("--workspace-root", "fail runs whose workspace is outside this folder", "DIR")
     each.add("--health", "serve /healthz, /readyz and /metrics here", "[HOST:]PORT")
     each.add("--public-url", "where other systems reach the HTTP API, for tools' callbacks", "URL")
+    each.flag("--activity-per-step", "give each step a Temporal activity of its own, however quick it is")
     each = command("Run", "start", "run", "Start a run for a worker to serve, and print its id.")
     each.add("agent", "an agent's name, or its file").new_run("the worker's current one")
     each.add("--task-queue", "the task queue that its workers serve", "QUEUE").json("print its status")

@@ -9,6 +9,7 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import WorkflowExecutionDescription
+from temporalio.converter import DataConverter
 from temporalio.exceptions import FailureError
 
 from outlast.client.backend import RPC_TIMEOUT, Backend
@@ -64,7 +65,13 @@ async def operations_of(
     pending = sorted(raw.pending_activities, key=lambda each: each.activity_id.zfill(12))
     # An activity that the workflow has given up on stays listed until it times out.
     wanted = [each for each in pending if each.state != PendingActivityState.PENDING_ACTIVITY_STATE_CANCEL_REQUESTED]
-    snapshots = [await _snapshot(backend, each, queue, pollers) for each in wanted or pending]
+    converter = (await backend.connection()).temporal.data_converter
+    snapshots: list[Snapshot] = []
+    for info in wanted or pending:
+        reports: list[Report | None] = [*await reports_of(converter, info)]
+        found = [await _snapshot(backend, info, report, queue, pollers) for report in reports or [None]]
+        # The reports of an attempt that has failed all give way to the same snapshot.
+        snapshots += {(each.step, each.label, each.phase): each for each in found}.values()
     if not snapshots:
         snapshots.append(why_not_started(await _why_not_begun(queue, pollers), queue=queue))
     return snapshots
@@ -75,12 +82,13 @@ def why_not_started(cause: Cause, **facts: str) -> Snapshot:
     return resolve(None, 0).model_copy(update={"cause": cause, "detail": explain(cause, **facts)})
 
 
-async def _snapshot(backend: Backend, info: PendingActivityInfo, queue: str, pollers: Pollers) -> Snapshot:
+async def _snapshot(
+    backend: Backend, info: PendingActivityInfo, report: Report | None, queue: str, pollers: Pollers
+) -> Snapshot:
     operation = cast(Operation, info.activity_type.name.removeprefix(ACTIVITY_PREFIX))
     units, failure = _UNITS.get(operation, "steps"), info.last_failure
     is_scheduled = info.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
     is_begun = not is_scheduled and info.HasField("last_started_time")
-    report = await _report(backend, info)
     cause: Cause | None = None
     # A frozen worker's open poll can take the retry of what it has just timed out on. That is no sign of life.
     was_silent = failure.HasField("timeout_failure_info")
@@ -118,19 +126,22 @@ async def _why_not_begun(queue: str, pollers: Pollers) -> Cause:
     return Cause.QUEUED if await pollers.serve(queue) else Cause.NO_WORKER
 
 
-async def _report(backend: Backend, info: PendingActivityInfo) -> Report | None:
-    """Return the activity's newest report, with its times shifted from the worker's clock to the server's."""
+async def reports_of(converter: DataConverter, info: PendingActivityInfo) -> list[Report]:
+    """Return the reports in an activity's newest heartbeat."""
     if not info.heartbeat_details.payloads:
-        return None
-    converter = (await backend.connection()).temporal.data_converter
+        return []
     try:
-        report = Report.model_validate((await converter.decode(info.heartbeat_details.payloads))[0])
+        reports = [Report.model_validate(each) for each in await converter.decode(info.heartbeat_details.payloads)]
     except ValidationError:
-        return None
+        return []
     except KeyError:  # The worker has a codec of the user's own, so only the time of the heartbeat can be read.
         operation = cast(Operation, info.activity_type.name.removeprefix(ACTIVITY_PREFIX))
         alive = _before_first_beat(operation, "steps", info.last_heartbeat_time.ToMilliseconds())
-        return alive.model_copy(update={"phase": "running", "subphase": "its reports need the worker's codec"})
+        return [alive.model_copy(update={"phase": "running", "subphase": "its reports need the worker's codec"})]
+    return [_by_servers_clock(report, info) for report in reports]
+
+
+def _by_servers_clock(report: Report, info: PendingActivityInfo) -> Report:
     if not info.HasField("last_heartbeat_time") or info.last_heartbeat_time == info.last_started_time:
         return report
     shift_ms = info.last_heartbeat_time.ToMilliseconds() - report.heartbeat_at_ms

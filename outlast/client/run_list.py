@@ -1,4 +1,4 @@
-"""Finding runs: in triage order, a page at a time, and reading no more ended runs than the page needs."""
+"""Finding runs: in triage order, a page at a time, and reading no more waiting or ended runs than the page needs."""
 
 import asyncio
 import heapq
@@ -38,7 +38,9 @@ async def list_runs(
         return not states or status.state in states or ("error" in states and not status.is_terminal)
 
     with_ended = any(state in TERMINAL for state in states) if states else all
-    found = (each for each in _in_store(backend.store, wanted, with_ended, after) if may_match(each[0]))
+    prefixes = [index.ASKING] if pending else [index.ASKING, index.WAITING, *([index.ENDED] if with_ended else [])]
+    listed = _in_store(backend.store, wanted, prefixes, after, is_page=limit is not None)
+    found = (each for each in listed if may_match(each[0]))
     live = LiveStatuses(backend)
 
     async def now(status: Status, record: RunRecord | None) -> Status:
@@ -57,25 +59,32 @@ def _take(found: Iterator[Found], count: int | None) -> list[Found]:
 
 def open_in_store(store: Store) -> list[Status]:
     """List the open runs in triage order, without asking the server."""
-    return [status for status, _ in _in_store(store, lambda _: True, False, "")]
+    listed = _in_store(store, lambda _: True, [index.ASKING, index.WAITING], "", is_page=False)
+    return [status for status, _ in listed]
 
 
-def _in_store(store: Store, wanted: Wanted, with_ended: bool, after: str) -> Iterator[Found]:
-    marked = index.maybe_open(store)
-    read = [each for run in marked if (each := _read(store, run, wanted)) and _place(each) > after]
+def _in_store(store: Store, wanted: Wanted, prefixes: list[str], after: str, *, is_page: bool) -> Iterator[Found]:
+    """Yield in order the runs that may be moving, and those at rest under the index's `prefixes`."""
+    moving = set(index.maybe_moving(store))
+    places = heapq.merge(*[index.places(store, prefix, after, is_page=is_page) for prefix in prefixes])
+    moving.update(index.maybe_moving(store))  # One that has left its place since the first look is marked by now.
+    read = [each for run in sorted(moving) if (each := _read(store, run, wanted)) and _place(each) > after]
     read.sort(key=_place)
-    if with_ended:
-        yield from heapq.merge(read, _ended(store, wanted, after, but=set(marked)), key=_place)
-    else:
-        yield from ((status, record) for status, record in read if not (record and status.has_ended))
+    for status, record in heapq.merge(read, _at_rest(store, wanted, places, after, moving), key=_place):
+        if index.ENDED in prefixes or not (record and status.has_ended):
+            yield status, record
 
 
-def _ended(store: Store, wanted: Wanted, after: str, but: set[str]) -> Iterator[Found]:
-    for place in index.ended_places(store, after):
-        if (run := index.run_at(place)) in but:
+def _at_rest(store: Store, wanted: Wanted, places: Iterator[str], after: str, listed: set[str]) -> Iterator[Found]:
+    for place in places:
+        run = index.run_at(place)
+        if run in listed or not (found := _read(store, run, wanted, place)):
             continue
-        if (found := _read(store, run, wanted, place)) and _place(found) == place:
-            yield found
+        status, record = found
+        # A run that has changed since its key was read keeps its old place, unless an earlier page may have shown it.
+        if status.place == place or not (after or status.has_ended):
+            listed.add(run)
+            yield status.model_copy(update={"place": place}), record
 
 
 def _read(store: Store, run: str, wanted: Wanted, place: str = "") -> Found | None:

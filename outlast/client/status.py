@@ -57,6 +57,8 @@ class Status(Value):
     """The run's position in `Client.runs`, which takes this as `after`."""
     last_seq: int = Field(default=0, exclude=True)
     """The `seq` of the run's newest event."""
+    has_children: bool = Field(default=False, exclude=True)
+    """Whether it has sub-agents that have not ended."""
 
     @property
     def is_active(self) -> bool:
@@ -93,7 +95,7 @@ class Status(Value):
 
 
 def stored_status(record: RunRecord, seen: StoredStatus) -> Status:
-    shared = ("state", "stage", "iteration", "turn", "usage", "taint", "scheduled", "result", "error")
+    shared = ("state", "stage", "iteration", "turn", "usage", "taint", "scheduled", "result", "error", "has_children")
     summary = seen.summary
     deadlines = [each.deadline for each in summary.pending] + [each.deadline for each in summary.waiting]
     deadlines += [each.at for each in summary.scheduled]

@@ -73,7 +73,8 @@ class LiveStatuses:
 
     def _open_children(self, record: RunRecord, stored: Status) -> list[Child]:
         store = self._backend.store
-        if stored.state != "waiting_children" and not index.may_have_open_children(store, record.run):
+        has_children = stored.has_children or stored.state == "waiting_children"
+        if not (has_children or index.may_have_moving_children(store, record.run)):  # Format 1 has no `has_children`.
             return []
         try:
             return list(StoredRun(store, record).checkpoints.load().state.children.values())

@@ -1,9 +1,9 @@
-"""What passes between the workflow and its activities: references and tickets, never the conversation."""
+"""What passes between the workflow and its activities: references and lanes, never the conversation."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from outlast.core.base import Value
+from outlast.core.base import Value, stored_as
 from outlast.core.events import Pending, Waiting, shown_arguments
 from outlast.core.lifecycle import RunState
 from outlast.core.spec import HEARTBEAT_TIMEOUT_S
@@ -13,7 +13,7 @@ from outlast.core.text import one_line
 from outlast.core.turn import Step, WorkKind
 
 ActivityKind = Literal["model_call", "tool_call", "recovery", "harness_turn"]
-_ACTIVITY: dict[WorkKind, ActivityKind] = {
+ACTIVITY_KINDS: dict[WorkKind, ActivityKind] = {
     "model_call": "model_call",
     "compaction": "model_call",
     "tool_call": "tool_call",
@@ -47,7 +47,9 @@ class Commit(Value):
 
 
 class Work(Value):
-    ticket: int
+    """A lane that has open steps. `kind` is that of the first."""
+
+    lane: Annotated[int, stored_as("ticket")]
     kind: ActivityKind = "model_call"
     label: str = ""
 
@@ -62,12 +64,12 @@ class ChildNotice(Value):
 
 
 class Cursor(Value):
-    """Where the run stands after an activity, and the steps that the workflow is to start activities for."""
+    """Where the run stands after an activity, and the lanes that the workflow is to start activities for."""
 
     version: int
     work: tuple[Work, ...] = ()
     tickets: int | None = None
-    """If set, `work` is every open step with a ticket up to this one."""
+    """If set, `work` is every open lane with a number up to this one."""
     state: RunState = "running"
     stage: str = "main"
     waits_for: str = ""
@@ -82,13 +84,26 @@ class Cursor(Value):
     """Set by a commit if the namespace has Outlast's search attributes."""
     wake_at_ms: int = 0
     """When the run's next deadline comes, by Temporal's clock, or 0 if it has none."""
+    did: tuple[str, ...] = ()
+    """The steps that the activity has ended, for those who read Temporal's history."""
 
 
-def cursor_of(state: State, *, after_ticket: int | None, private: bool, redact: Callable[[str], str]) -> Cursor:
+def cursor_of(
+    state: State, *, after_ticket: int | None, private: bool, redact: Callable[[str], str], may_go_on: bool = False
+) -> Cursor:
     """Return the cursor for `state`.
 
-    With `after_ticket` it lists only newer steps, so that N parallel calls do not put N lists of N into the history.
+    With `after_ticket` it lists only lanes with newer steps, so that N parallel calls do not put N lists of N into the
+    history. With `may_go_on`, a lane's label says what its activity may go on to.
     """
+
+    def work_of(lane: int, steps: list[Step]) -> Work:
+        label = step_label(state, steps[0], redact, private=private)
+        label += f" and {len(steps) - 1} more" if len(steps) > 1 else ""
+        if may_go_on and (follows := _what_may_follow(state, steps[0])):
+            label += f", then maybe {follows}"
+        return Work(lane=lane, kind=ACTIVITY_KINDS[steps[0].kind], label=label)
+
     turn, summary = state.head.turn, summarise(state)
     waits = [*map(_wait_label, summary.pending), *map(_wait_label, summary.waiting)]
     waits += [f"message at {each.at}" for each in summary.scheduled[:1]]
@@ -96,9 +111,9 @@ def cursor_of(state: State, *, after_ticket: int | None, private: bool, redact: 
     return Cursor(
         version=state.version,
         work=tuple(
-            Work(ticket=int(ticket), kind=_ACTIVITY[step.kind], label=_label(state, step, redact, private=private))
-            for ticket, step in state.steps.items()
-            if int(ticket) > (after_ticket or 0)
+            work_of(lane, list(steps.values()))
+            for lane, steps in state.lanes().items()
+            if max(map(int, steps)) > (after_ticket or 0)
         ),
         tickets=state.head.tickets if after_ticket is None else None,
         state=summary.state,
@@ -117,7 +132,13 @@ def _wait_label(wait: Pending | Waiting) -> str:
     return f"{wait.kind}{tool}{call}" + (f" until {wait.deadline}" if wait.deadline else "")
 
 
-def _label(state: State, step: Step, redact: Callable[[str], str], *, private: bool) -> str:
+def _what_may_follow(state: State, step: Step) -> str:
+    if step.kind == "tool_call":
+        return f"reply {state.head.position.iteration + 1}"
+    return "its calls" if step.kind == "model_call" else ""
+
+
+def step_label(state: State, step: Step, redact: Callable[[str], str], *, private: bool) -> str:
     if step.kind == "gate":
         return "gate"
     if step.kind == "harness_turn":

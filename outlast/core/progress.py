@@ -47,7 +47,7 @@ class Lock(Value):
 
 
 class Report(Value):
-    """An activity's heartbeat details."""
+    """A step's progress. An activity's heartbeat has one for each step that it has in hand."""
 
     operation: Operation
     phase: str
@@ -65,12 +65,15 @@ class Report(Value):
     label: str | None = None
     tail: str | None = None
     """The end of the partial output."""
+    version: int | None = None
+    """A version of the run that the store has had. It lets a retry notice a store that has been put back."""
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)
 
 
 class Snapshot(Report):
+    version: int | None = Field(default=None, exclude=True)
     elapsed_ms: int
     since_heartbeat_ms: int
     since_forward_progress_ms: int

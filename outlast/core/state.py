@@ -242,6 +242,13 @@ class State:
         if begun := tuple(entry for entry in self.regions.pop(ITEMS, ()) if entry.child):
             self.regions[SET_ASIDE] = (*self.regions.get(SET_ASIDE, ()), *begun)
 
+    def lanes(self) -> dict[int, dict[str, Step]]:
+        """Return the open steps by lane, and within that by ticket."""
+        lanes: dict[int, dict[str, Step]] = {}
+        for ticket, step in self.steps.items():
+            lanes.setdefault(step.lane or int(ticket), {})[ticket] = step
+        return lanes
+
     def holds(self, ticket: str, token: str) -> bool:
         step = self.steps.get(ticket)
         return step is not None and step.claim is not None and step.claim.token == token

@@ -47,6 +47,7 @@ class Summary(Value):
     unread: tuple[LoggedMessage, ...] = ()
     """The newest messages that wait for the next model call."""
     wake_at_ms: int = 0
+    has_children: bool = False
 
     @property
     def moves_by_itself(self) -> bool:
@@ -91,6 +92,7 @@ def summarise(state: State, *, brief: bool = True) -> Summary:
         scheduled=scheduled,
         unread=unread,
         wake_at_ms=next_deadline_ms(state),
+        has_children=bool(state.children),
     )
 
 

@@ -112,10 +112,12 @@ class Stop(Value):
 
 
 class Step(Editable):
-    """Work for one activity. It is planned until it has a claim, and a planned step may be dropped freely."""
+    """A piece of work for a worker. It is planned until it has a claim, and a planned step may be dropped freely."""
 
     kind: WorkKind
     call: str = ""
+    lane: int = 0
+    """The lane that it is in, if not that of its own ticket. See `lanes.py`."""
     not_before_ms: int = 0
     claim: Annotated[Claim | None, stored_as("attempt")] = None
     region: str = ""
@@ -324,7 +326,7 @@ class OpenWork(Editable):
     """By `call`: one for each wait for a time or a result, and for each request that has a deadline."""
     children: dict[str, Child] = Field(default_factory=dict)
     steps: dict[str, Step] = Field(default_factory=dict)
-    """The open steps by ticket, the number under which the workflow knows a step."""
+    """The open steps by ticket, a number that no other step of the run has."""
     calls: dict[str, Call] = Field(default_factory=dict)
     preparers: dict[str, list[str]] = Field(default_factory=dict)
     """By call, or "" for a step with none: the workers that have prepared it since one may have died of that."""

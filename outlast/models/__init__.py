@@ -1,4 +1,4 @@
-"""Model adapters behind one protocol, `Model`. May import `core`; each provider's SDK is imported on first use.
+"""Model adapters behind one protocol, `Model`. May import `core`.
 
 The names here are public: what it takes to write a model of one's own, and to script one for a test.
 """

@@ -35,7 +35,8 @@ _OTHER_KEY_ENVS = {
 
 @dataclass(frozen=True)
 class Provider:
-    sdk: Literal["openai", "anthropic"]
+    maker: Literal["openai", "anthropic"]
+    """Whose API it has."""
     default_url: str
     url_env: str
     key_envs: tuple[str, ...]
@@ -223,9 +224,13 @@ class Endpoint:
                 f"{self.name}: {source} is not a usable address. "
                 "Write it as http(s)://host[:port][/path], with no user, password or query."
             )
-        if self.provider.sdk == "anthropic" and parts.path.endswith("/messages") and path.endswith("/messages"):
+        if self.provider.maker == "anthropic" and parts.path.endswith("/messages") and path.endswith("/messages"):
             return base  # A gateway's path need not have the `/v1`.
-        if self.provider.sdk == "openai" and base.endswith("/chat/completions") and path.endswith("/chat/completions"):
+        if (
+            self.provider.maker == "openai"
+            and base.endswith("/chat/completions")
+            and path.endswith("/chat/completions")
+        ):
             return base
         root = re.sub(self.provider.root_suffix, "", base)
         return (root.removesuffix("/v1") if path.startswith("/api/") else root) + path

@@ -27,7 +27,7 @@ _RESERVED_PARAMS = ("model", "messages", "input", "system", "instructions", "too
 
 
 def make_model(spec: ModelSpec, api_key: Callable[[Mapping[str, Any]], str] | None = None) -> Model:
-    """Make the model for `spec`, reading no file and importing no SDK. `api_key` gets each request's `context`."""
+    """Make the model for `spec`, reading no file and opening no connection. `api_key` gets each request's `context`."""
     provider, model = split_name(spec.name)
     if provider == SCRIPTED:
         return ScriptedModel(_script(model), name=f"{SCRIPTED}:{model or 'echo'}")

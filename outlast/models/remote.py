@@ -15,10 +15,10 @@ from outlast.models import ollama
 from outlast.models.base import Delta, ModelError, ModelRequest
 from outlast.models.events import EventParser
 from outlast.models.failures import BrokenReplyError, RequestTarget, ServerError
+from outlast.models.http import Client, Clients
 from outlast.models.providers import Endpoint
 from outlast.models.reader import Reader, obj
 from outlast.models.repairs import Repairs
-from outlast.models.sdk import Client, Clients
 from outlast.models.wire import Wire, dumps
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class RemoteModel:
         return self._api_key is not None
 
     async def warm(self) -> None:
-        """Import the SDK and make this loop's client, in a thread. It sends nothing."""
+        """Make this loop's client, in a thread. It sends nothing."""
         async with self._clients.borrow():
             pass
 

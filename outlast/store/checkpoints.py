@@ -16,7 +16,7 @@ from outlast.store.archive import Archive
 from outlast.store.base import Store
 from outlast.store.checkpoint import EVENTS, LINK_CHARS, Base, Checkpoint, Header, LoadedState
 from outlast.store.envelope import BrokenError, checksum, damaged, is_compressed, seal, unseal
-from outlast.store.index import Listing
+from outlast.store.index import Listing, is_at_rest
 from outlast.store.layout import DELETED, Layout, number_in
 
 FULL_EVERY = 256
@@ -221,16 +221,18 @@ class Checkpoints:
         sealed = seal(plain, settings.compression)
         key = self.layout.incremental(header.version)
         link = checksum(sealed)[:LINK_CHARS]
-        if loaded.state.head.turn is None or header.base:
+        may_have_place = loaded.state.head.turn is None or header.base is not None or is_at_rest(loaded.state)
+        if may_have_place:
             self.listing.open_at(header.version)
-            self.drop_end(header.version - 1)
         if not self._store.create(key, sealed) and self._store.get([key])[0] != sealed:
             return None
         if (floor := self.layout.floor()) > header.version and not self._was_first(header.version, plain, floor):
             return None
-        if header.summary.is_terminal:
-            with suppress(StoreError):  # It only speeds listing.
-                self._list_as_ended(header, state)
+        with suppress(StoreError):  # It only speeds listing.
+            if may_have_place:
+                self.drop_place(header.version - 1)
+            if is_at_rest(state):
+                self._list_at_rest(header, state)
         is_early = _FIRST_FULL <= state.version < FULL_EVERY and state.version.bit_count() == 1
         if state.version % FULL_EVERY == 0 or is_early or not settings.incremental:
             loaded = LoadedState(state, link, _size_of(state))
@@ -239,21 +241,21 @@ class Checkpoints:
             return loaded
         return LoadedState(state, link, _size_of(state) if header.base else loaded.size_bytes + len(delta_json))
 
-    def _list_as_ended(self, header: Header, state: State) -> None:
-        """List the run as ended, unless a command waits in its inbox.
+    def _list_at_rest(self, header: Header, state: State) -> None:
+        """List the run by its place, unless a command waits in its inbox.
 
         A sender marks the run as open after storing its command, so either it or this writer sees the other.
         """
         inbox = f"{self.layout.uid}/inbox/"
         if all(key.removeprefix(inbox) in state.applied for key in self._store.keys(inbox)):
-            self.listing.end_at(header.version, header.at_ms)
+            self.listing.rest_at(header.version, header.summary, header.at_ms)
 
-    def drop_end(self, version: int) -> None:
-        """Take the run out of the list of ended ones, if that version put it there."""
+    def drop_place(self, version: int) -> None:
+        """Take the run from the place in the index that this version gave it, if any."""
         if not version:
             return
         for each in self.between(version - 1, version, broken=[]):
-            self.listing.drop_end(each.header.at_ms)
+            self.listing.drop_place(each.header.summary.state, each.header.at_ms)
 
     def _was_first(self, version: int, plain: bytes, floor: int) -> bool:
         """Return whether this writer was the first to create a version that is now below the floor.

@@ -1,7 +1,9 @@
-"""Which runs may be open, and when the others ended, so that a listing need not read every run.
+"""Which runs may be moving, and where the others come in a listing, so that a listing need not read every run.
 
-    open/RUN/UID/V   The run is open, or may become so at version V.
-    ended/PLACE      The run has ended. The key sorts where the run comes in a listing.
+    open/RUN/UID/V   The run is at work, or may be from version V on.
+    asking/PLACE     The run waits for a person, and is no sub-agent's. The key sorts where the run comes in a listing.
+    waiting/PLACE    The run waits for anything else but its own sub-agents.
+    ended/PLACE      The run has ended.
 
 A key only says where to look: the checkpoints say how the run stands. Every run has at least one key at all times, and
 one that a crash leaves behind costs a listing one more read.
@@ -9,14 +11,23 @@ one that a crash leaves behind costs a listing one more read.
 
 from collections.abc import Iterator
 
-from outlast.core.lifecycle import ACTIVE, TERMINAL
+from outlast.core.lifecycle import ACTIVE, TERMINAL, RunState, state_of
+from outlast.core.state import State
+from outlast.core.summary import Summary
 from outlast.store.base import Store
 from outlast.store.envelope import seal
 
 PLACE_PATTERN = r"[012]\d{14}-.{1,200}"
-_OPEN, _ENDED = "open/", "ended/"
+ASKING, WAITING, ENDED = "asking/", "waiting/", "ended/"
+_OPEN = "open/"
+_MOVING: tuple[RunState, ...] = (*ACTIVE, "waiting_children")
 _LAST_MS = 10**14 - 1
 _FIRST_KEYS = 256
+
+
+def is_at_rest(state: State) -> bool:
+    """Return whether a run is listed by its place. One that changes often is not, since each change moves its key."""
+    return not state.steps and state_of(state) not in _MOVING
 
 
 def place_of(run: str, state: str, updated_ms: int) -> str:
@@ -34,30 +45,40 @@ def run_at(place: str) -> str:
     return place.partition("-")[2]
 
 
-def maybe_open(store: Store) -> list[str]:
+def maybe_moving(store: Store) -> list[str]:
     return list(dict.fromkeys(key.split("/")[1] for key in store.keys(_OPEN)))
 
 
-def may_have_open_children(store: Store, run: str) -> bool:
+def maybe_open(store: Store) -> list[str]:
+    moving = maybe_moving(store)
+    waiting = [run_at(place) for prefix in (ASKING, WAITING) for place in places(store, prefix, "", is_page=False)]
+    return list(dict.fromkeys([*moving, *waiting, *maybe_moving(store)]))  # A run may move between two looks.
+
+
+def may_have_moving_children(store: Store, run: str) -> bool:
     """A child's id begins with its parent's."""
     return bool(store.keys(f"{_OPEN}{run[:160]}.", 1))
 
 
-def ended_places(store: Store, after: str) -> Iterator[str]:
-    """Yield the places of ended runs that sort after `after`, in order.
+def places(store: Store, prefix: str, after: str, *, is_page: bool = True) -> Iterator[str]:
+    """Return the places under `prefix` that sort after `after`, in order. The first are read at once.
 
-    A store lists only from the start of a prefix, so each listing has to be longer than the last.
+    A store lists only from the start of a prefix, so for a page each listing has to be longer than the last.
     """
-    limit = _FIRST_KEYS
-    while True:
-        keys = store.keys(_ENDED, limit)
-        for place in (key.removeprefix(_ENDED) for key in keys):
-            if place > after:
-                after = place
-                yield place
-        if len(keys) < limit:
-            return
-        limit *= 4
+
+    def from_keys(keys: list[str], limit: int | None, after: str) -> Iterator[str]:
+        while True:
+            for place in (key.removeprefix(prefix) for key in keys):
+                if place > after:
+                    after = place
+                    yield place
+            if limit is None or len(keys) < limit:
+                return
+            limit *= 4
+            keys = store.keys(prefix, limit)
+
+    limit = _FIRST_KEYS if is_page else None
+    return from_keys(store.keys(prefix, limit), limit, after)
 
 
 class Listing:
@@ -70,19 +91,19 @@ class Listing:
     def open_at(self, version: int) -> None:
         self._store.create(f"{self._open}{version}", seal(b""))
 
-    def end_at(self, version: int, at_ms: int) -> None:
-        """Mark the run as ended, and delete its open marks up to `version`.
+    def rest_at(self, version: int, summary: Summary, at_ms: int) -> None:
+        """List the run by its place, and delete its open marks up to `version`.
 
-        A mark for a later version stays: it belongs to whoever is opening the run again.
+        A mark for a later version stays: it belongs to whoever is setting the run going again.
         """
-        self._store.create(self._ended(at_ms), seal(b""))
+        prefix = ASKING if summary.pending and not summary.assignment else WAITING
+        key = (ENDED if summary.is_terminal else prefix) + place_of(self._run, summary.state, at_ms)
+        self._store.create(key, seal(b""))
         self._store.delete([key for key in self._store.keys(self._open) if int(key.rpartition("/")[2]) <= version])
 
-    def drop_end(self, at_ms: int) -> None:
-        self._store.delete([self._ended(at_ms)])
+    def drop_place(self, state: RunState, at_ms: int) -> None:
+        prefixes = (ENDED,) if state in TERMINAL else (ASKING, WAITING)
+        self._store.delete([prefix + place_of(self._run, state, at_ms) for prefix in prefixes])
 
     def drop_marks(self) -> None:
         self._store.delete(self._store.keys(self._open))
-
-    def _ended(self, at_ms: int) -> str:
-        return _ENDED + place_of(self._run, TERMINAL[0], at_ms)

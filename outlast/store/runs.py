@@ -61,7 +61,7 @@ class StoredRun:
         """Begin a delete. The run stays listed until `listing.drop_marks`, in case the delete is cut short."""
         self.checkpoints.listing.open_at(1)
         with suppress(DamagedError):
-            self.checkpoints.drop_end(self.checkpoints.newest_version())
+            self.checkpoints.drop_place(self.checkpoints.newest_version())
 
     def erase(self) -> None:
         """Remove all of the run but a tombstone. The record goes last, so that a killed delete can be repeated."""

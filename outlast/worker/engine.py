@@ -134,14 +134,14 @@ class Engine:
         host = self.host
         host.jobs.draining = True
         stopping = [asyncio.create_task(worker.shutdown()) for worker in self._workers.values()]
-        jobs = host.jobs.all()
+        jobs, lanes = host.jobs.all(), [lane.task for lane in host.jobs.lanes()]
         for job in jobs:
             if not job.has_effect:
                 job.halt(Reason.WORKER_STOPPED)
-        await _wait([*(job.task for job in jobs), *host.jobs.late_outcome_waiters], grace_s)
+        await _wait([*lanes, *host.jobs.late_outcome_waiters], grace_s)
         for job in jobs:
             job.halt(Reason.WORKER_STOPPED)
-        await _wait([job.task for job in jobs], _TIME_TO_REPORT_S)
+        await _wait(lanes, _TIME_TO_REPORT_S)
         await _wait(stopping, _TIME_TO_REPORT_S)
         if host.observers.notifier:
             await host.observers.notifier.close()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 
 from temporalio.api.common.v1 import WorkflowExecution
@@ -11,6 +12,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from outlast.activities.host import Host
 from outlast.activities.recovery import close_lost_steps, held_by
+from outlast.client.operations import reports_of
 from outlast.client.status import is_at_rest
 from outlast.core.lifecycle import ACTIVE, triage
 from outlast.errors import OutlastError
@@ -96,7 +98,10 @@ async def recover(host: Host, others: Incarnations, temporal: Temporal, leftover
     for orphan in (each for each in leftovers.orphans if not each.is_resting):
         try:
             async with asyncio.timeout(_RUN_TIMEOUT_S):
+                reported = await _reported_version(temporal, orphan.run)
                 run = await host.runs.open(orphan.run, orphan.uid)
+                if reported > run.journal.state.version and reported > (await run.journal.refresh()).version:
+                    continue  # The store has been put back. Temporal's retry has the report too, and parks the run.
                 await close_lost_steps(host, run, held_by(run, orphan.incarnations))
         except Exception as error:
             _log.warning("Run %s cannot be recovered. %s", orphan.run, error or "The store does not answer.")
@@ -110,6 +115,15 @@ async def recover(host: Host, others: Incarnations, temporal: Temporal, leftover
         for queue, incarnations in leftovers.queues.items():
             for incarnation in incarnations:
                 others.forget(incarnation, queue)
+
+
+async def _reported_version(temporal: Temporal, run: str) -> int:
+    """Return the newest version of a run that its activities' heartbeats name."""
+    versions = [0]
+    with suppress(RPCError):
+        for info in (await temporal.get_workflow_handle(run).describe()).raw_description.pending_activities:
+            versions += [report.version or 0 for report in await reports_of(temporal.data_converter, info)]
+    return max(versions)
 
 
 async def _signal_restart(temporal: Temporal, orphan: Orphan) -> bool:

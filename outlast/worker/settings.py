@@ -19,6 +19,7 @@ _VARIABLES = {
     "cache_mb": "OUTLAST_WORKER_CACHE_MB",
     "workspace_root": "OUTLAST_WORKSPACE_ROOT",
     "health": "OUTLAST_HEALTH",
+    "activity_per_step": "OUTLAST_ACTIVITY_PER_STEP",
 }
 
 
@@ -44,6 +45,7 @@ class Settings(BaseModel):
     cache_mb: int = Field(default=CACHED_BYTES // MIB, ge=0, le=_MAX_CACHE_MB)
     workspace_root: Annotated[Path | None, BeforeValidator(_real_folder)] = None
     health: Annotated[tuple[str, Port] | None, BeforeValidator(_host_and_port)] = None
+    activity_per_step: bool = False
 
     @property
     def cache_bytes(self) -> int:
@@ -51,9 +53,14 @@ class Settings(BaseModel):
 
 
 def read_settings(
-    slots: int | None, cache_mb: int | None, workspace_root: str | os.PathLike[str] | None, health: int | str | None
+    slots: int | None,
+    cache_mb: int | None,
+    workspace_root: str | os.PathLike[str] | None,
+    health: int | str | None,
+    activity_per_step: bool | None,
 ) -> Settings:
     arguments: dict[str, object] = {"slots": slots, "cache_mb": cache_mb, "workspace_root": workspace_root}
+    arguments["activity_per_step"] = activity_per_step
     if health is not False:
         arguments["health"] = health
     given = {key: text for key, argument in arguments.items() if (text := _as_text(key, argument))}
@@ -82,4 +89,5 @@ def _problem(key: str, text: str) -> str:
         "cache_mb": f"must be a whole number from 0 to {_MAX_CACHE_MB:,}, not {one_line(text, 40)}",
         "workspace_root": f"is {one_line(text, 300)}, which is not a folder. Create it, or name another",
         "health": f"must be a port or HOST:PORT, such as 0.0.0.0:9464, not {one_line(text, 60)}",
+        "activity_per_step": f"must be true or false, not {one_line(text, 40)}",
     }[key]

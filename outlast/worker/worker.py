@@ -65,6 +65,8 @@ class Worker:
         workspace_root: A folder that every run's workspace must be in. By default, OUTLAST_WORKSPACE_ROOT or none.
         health: A port or HOST:PORT for /healthz, /readyz and /metrics. By default, OUTLAST_HEALTH or none.
         public_url: Where other systems reach the HTTP API, for `ctx.callback_url`. By default, OUTLAST_PUBLIC_URL.
+        activity_per_step: Whether each step gets a Temporal activity of its own. By default, OUTLAST_ACTIVITY_PER_STEP
+            or false, so that an activity goes on to the next step while steps are quick.
     """
 
     _read_settings = staticmethod(read_settings)
@@ -83,6 +85,7 @@ class Worker:
         workspace_root: str | os.PathLike[str] | None = None,
         health: int | str | None = None,
         public_url: str | None = None,
+        activity_per_step: bool | None = None,
     ) -> None:
         if not all(isinstance(agent, Agent) for agent in agents):
             raise UsageError("A worker takes `Agent` objects. Load a file with `Agent.from_file(path)`.")
@@ -96,7 +99,7 @@ class Worker:
         self.name = one_line(name or os.environ.get("OUTLAST_WORKER_NAME") or socket.gethostname(), 64)
         self._first = [(task_queue or queue_of(agent.name), agent) for agent in agents]
         self._deps, self._address, self._store_url = deps, address, store
-        self._settings = self._read_settings(slots, cache_mb, workspace_root, health)
+        self._settings = self._read_settings(slots, cache_mb, workspace_root, health, activity_per_step)
         self._public_url = read_public_url(public_url)
         self._system: System = RealSystem()
         self._webhook = configured_target()
@@ -186,6 +189,7 @@ class Worker:
             deps=self._deps,
             private=private,
             slots=settings.slots,
+            activity_per_step=settings.activity_per_step,
             cache_bytes=settings.cache_bytes,
             workspace_root=settings.workspace_root,
             public_url=self._public_url,
@@ -193,7 +197,7 @@ class Worker:
         host = Host(config, store, self._system, FileLockLiveness(incarnation), guard, wake_workflow)
         host.observers.step_hook = self._tripwire
         closing.callback(
-            lambda: incarnation.close(still_acting=bool(host.jobs.late_outcome_waiters or host.jobs.all()))
+            lambda: incarnation.close(still_acting=bool(host.jobs.late_outcome_waiters or host.jobs.lanes()))
         )
         health = None
         if settings.health:
@@ -234,5 +238,4 @@ class Worker:
 
 
 def _reports(host: Host) -> list[tuple[RunRecord, Report]]:
-    jobs = [job for job in host.jobs.all() if hasattr(job, "run")]
-    return [(job.run.record, job.tracker.report(stale_after_s=0, private=True)) for job in jobs]
+    return [(job.run.record, job.tracker.report(stale_after_s=0, private=True)) for job in host.jobs.all()]

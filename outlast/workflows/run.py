@@ -1,7 +1,7 @@
-"""A run as Temporal sees it: one activity for each step that the run's state calls for.
+"""A run as Temporal sees it: one activity for each lane of steps that the run's state calls for.
 
-The store is the authority, and the rules run in activities. Each activity returns a cursor that names the steps to
-run next. So this workflow holds only tickets, and neither an edited agent nor a changed rule can break its replay.
+The store is the authority, and the rules run in activities. Each activity returns a cursor that names the lanes to
+run next. So this workflow holds only numbers, and neither an edited agent nor a changed rule can break its replay.
 The `Scheduler` makes its decisions. This file reports Temporal's events to it and turns its actions into commands.
 """
 
@@ -155,5 +155,5 @@ def _result_of(handle: Handle) -> ActivityResult:
     if error is None:
         return Cursor.model_validate(handle.result())
     if isinstance(error, ActivityError) and isinstance(error.cause, ApplicationError) and error.cause.non_retryable:
-        return ActivityFailed(error.cause.message)
+        return ActivityFailed(error.cause.message, *(each for each in error.cause.details[:1] if isinstance(each, int)))
     return ActivityLost()

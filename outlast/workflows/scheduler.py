@@ -85,6 +85,8 @@ class ActivityFailed:
     """The activity failed in a way that no retry can mend. The run is parked until the next signal."""
 
     problem: str
+    version: int = 0
+    """A version that the store is known to have had."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ class _RunningCommit:
 
 
 class Scheduler:
-    """Keeps one activity running for each open step, and at most one that applies commands: the commit."""
+    """Keeps one activity running for each open lane, and at most one that applies commands: the commit."""
 
     def __init__(self, uid: str, continued_at_version: int | None = None) -> None:
         self._uid = uid
@@ -116,8 +118,8 @@ class Scheduler:
         self._worker_restarted = False
         self._revive_children = continued_at_version is None  # Continuing as new loses no child.
         self._commit: _RunningCommit | None = None
-        self._steps: dict[int, int] = {}
-        """The id of each step's activity, by ticket."""
+        self._lanes: dict[int, int] = {}
+        """The id of each lane's activity, by the lane's number."""
         self._activities_started = 0
         self._timer_at_ms = 0
         self._children_to_notify: dict[str, ChildNotice] = {}
@@ -171,9 +173,9 @@ class Scheduler:
     def on_results(self, results: Mapping[int, ActivityResult], *, history_is_long: bool) -> list[Action] | None:
         """Take the results of the activities that have ended, by id. Returns None if there is nothing new to show."""
         cursors = []
-        for ticket, activity in list(self._steps.items()):
+        for lane, activity in list(self._lanes.items()):
             if activity in results:
-                del self._steps[ticket]
+                del self._lanes[lane]
                 if cursor := self._take_result(results[activity]):
                     cursors.append(cursor)
         if self._commit and self._commit.activity in results:
@@ -211,7 +213,7 @@ class Scheduler:
 
     @property
     def _is_idle(self) -> bool:
-        return not (self._steps or self._commit or self._inbox)
+        return not (self._lanes or self._commit or self._inbox)
 
     def _start(self, kind: str, argument: Any, summary: str) -> StartActivity:
         self._activities_started += 1
@@ -252,6 +254,7 @@ class Scheduler:
             return result
         if isinstance(result, ActivityFailed):
             self.problem = result.problem
+            self.cursor = self.cursor.model_copy(update={"version": max(self.cursor.version, result.version)})
         else:
             self._needs_commit = True  # If its step is still open, the commit lists it and a new activity closes it.
         return None
@@ -263,22 +266,22 @@ class Scheduler:
         self._needs_commit |= cursor.needs_commit
         self._parent = cursor.parent or self._parent
         self._children_to_notify |= {child.run: child for child in cursor.children}
-        actions = self._stop_unwanted_steps(cursor)
+        actions = self._stop_unwanted_lanes(cursor)
         if self._is_idle and history_is_long:
-            return actions  # The next execution's first commit lists these steps again.
+            return actions  # The next execution's first commit lists these lanes again.
         for work in cursor.work:
-            if work.ticket not in self._steps:
-                start = self._start(work.kind, [self._uid, cursor.version, work.ticket], work.label)
-                self._steps[work.ticket] = start.id
+            if work.lane not in self._lanes:
+                start = self._start(work.kind, [self._uid, cursor.version, work.lane], work.label)
+                self._lanes[work.lane] = start.id
                 actions.append(start)
         return actions
 
-    def _stop_unwanted_steps(self, cursor: Cursor) -> list[Action]:
-        if cursor.tickets is None:  # It lists only new steps, so it says nothing of the others.
+    def _stop_unwanted_lanes(self, cursor: Cursor) -> list[Action]:
+        if cursor.tickets is None:  # It lists only new lanes, so it says nothing of the others.
             return []
-        still_open = {work.ticket for work in cursor.work}
-        closed = [ticket for ticket in self._steps if ticket <= cursor.tickets and ticket not in still_open]
-        actions: list[Action] = [AbandonActivity(self._steps.pop(ticket)) for ticket in closed]
+        still_open = {work.lane for work in cursor.work}
+        closed = [lane for lane in self._lanes if lane <= cursor.tickets and lane not in still_open]
+        actions: list[Action] = [AbandonActivity(self._lanes.pop(lane)) for lane in closed]
         if cursor.stop:
-            actions += [CancelActivity(self._steps[ticket]) for ticket in sorted(still_open & self._steps.keys())]
+            actions += [CancelActivity(self._lanes[lane]) for lane in sorted(still_open & self._lanes.keys())]
         return actions

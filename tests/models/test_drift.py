@@ -249,6 +249,12 @@ async def test_our_requests_have_only_the_fields_and_values_that_the_sdks_declar
         assert read_through(request_type(request.protocol).validate_python(body)) == body
 
 
+async def test_our_requests_ask_for_the_version_of_anthropics_api_that_its_sdk_does(mock, connect):
+    await converse(mock, connect(*CLAUDE.split(":")))
+    with anthropic.Anthropic(api_key="k") as client:
+        assert mock.requests[0].headers["anthropic-version"] == client.default_headers["anthropic-version"]
+
+
 def test_the_sdks_read_the_mock_s_model_lists(mock):
     with anthropic.Anthropic(base_url=mock.url, api_key="k", _strict_response_validation=True) as client:
         assert client.models.retrieve("claude-sonnet-4-5").lifecycle == "retired"

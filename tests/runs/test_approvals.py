@@ -198,7 +198,7 @@ async def test_an_imported_copy_asks_again_about_a_call_that_was_approved(world,
     (pending,) = await asked(world, run)
     await run.pause()
     await run.approve(pending.call)
-    await until(lambda: world.events(run, "input.resolved"))
+    await run.wait()
     await run.export(tmp_path / "copy")
     await run.cancel()
     await until(lambda: world.events(run, "turn.ended"))

@@ -13,7 +13,11 @@ def noise(seed, size):
     return random.Random(seed).randbytes(size // 2).hex()
 
 
-async def test_a_long_turn_on_a_large_conversation_adds_the_same_history_each_round(world, client, serve, send):
+async def test_a_long_turn_on_a_large_conversation_adds_the_same_history_each_round(
+    world, client, serve, send, monkeypatch
+):
+    monkeypatch.setenv("OUTLAST_ACTIVITY_PER_STEP", "1")
+
     @tool(effect="read")
     def page(number: int) -> str:
         return noise(number, 5000)

@@ -12,7 +12,7 @@ import pytest
 from outlast import Agent, tool
 from outlast.activities.config import WorkerConfig
 from outlast.activities.host import Host
-from outlast.activities.runner import Delivery, run_commit, run_step
+from outlast.activities.runner import Delivery, run_commit, run_steps
 from outlast.core.commands import Send
 from outlast.core.cursor import Commit
 from outlast.core.record import RunRecord
@@ -103,11 +103,11 @@ class World:
         due, _ = scheduler.decide(history_is_long=False)
         while due:
             start = due.pop(0)
-            delivery = Delivery("r", self.system.now_ms(), start.heartbeat_timeout_s, self.reports.append)
+            delivery = Delivery("r", self.system.now_ms(), start.heartbeat_timeout_s, self.reports.extend)
             if start.kind == "checkpoint":
                 cursor = await run_commit(host, delivery, Commit.model_validate(start.argument))
             else:
-                cursor = await run_step(host, delivery, start.kind, *start.argument)
+                cursor = await run_steps(host, delivery, start.kind, *start.argument)
             due += scheduler.on_results({start.id: cursor}, history_is_long=False)
             due += scheduler.decide(history_is_long=False)[0]
         return scheduler.cursor.state

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from outlast.activities import apply_commands, recovery, runner, stops, tool_call
+from outlast.activities import apply_commands, recovery, run_lane, stops, tool_call
 from outlast.activities.host import Host
 from outlast.activities.job import Job
 from outlast.checkpoints import delete
@@ -18,6 +18,7 @@ from outlast.core import (
     command_handlers,
     deferred,
     fan_out,
+    lanes,
     messages,
     restore,
     steps,
@@ -64,22 +65,30 @@ RACES = {
             tool_calls.record_late, "if call is None or call.uncertainty is None or", "if call and call.uncertainty and"
         )
     ],
-    "frozen-worker-ends-successor": [
-        Edit(runner._run_job, " and step.claim.claimed_ms < job.proposed_claim.claimed_ms", "")
-    ],
+    "frozen-worker-ends-successor": [Edit(run_lane.run_lane, " if claim.claimed_ms < lane.claimed_ms", "")],
     "pruned-version-written-again": [
         Edit(Checkpoints.append, "and not self._was_first(header.version, plain, floor)", "and False")
     ],
     "delete-ignores-new-fork": [Edit(delete.write_tombstone, "refuse_if_forked([stored])", "pass")],
-    "stale-ticket-ends-open-steps": [
+    "stale-lane-ends-open-steps": [
         Edit(
-            runner._run_job,
-            "    await _hand_over_notices(",
-            "    elif not step:\n"
+            run_lane.run_lane,
+            "    lane.has_begun = True\n",
+            "    lane.has_begun = True\n"
+            "    if not steps:\n"
             "        claims = [each.claim for each in run.journal.state.steps.values() if each.claim]\n"
-            "        await close_lost_steps(job.host, run, {each.step: Reason.WORKER_LOST for each in claims})\n"
-            "    await _hand_over_notices(",
+            "        await close_lost_steps(lane.host, run, {each.step: Reason.WORKER_LOST for each in claims})\n",
         )
+    ],
+    # The plain loop: an activity goes on to the next step, which the workflow knows by that step's own ticket.
+    "plain-loop-without-lanes": [
+        Edit(lanes.keep_in_lane, "step.lane = lane", "pass"),
+        Edit(
+            run_lane._run_jobs,
+            "run.journal.state.lanes().get(lane.number, {}).items()",
+            "[(t, s) for t, s in run.journal.state.steps.items() if (s.lane or int(t)) == lane.number "
+            "or any(not j.has_news and int(t) > j.tickets_before for j in started.values() if j.tickets_before)]",
+        ),
     ],
 }
 """Each removes one rule of the table of races in docs/architecture.md, in the table's order."""

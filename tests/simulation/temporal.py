@@ -31,7 +31,7 @@ class Activity:
     """The one that has the present attempt, if it has started."""
     started_s: float = 0.0
     heartbeat_s: float = 0.0
-    report: object = None
+    reports: tuple = ()
     failure: tuple | None = None
     """The last attempt's type of error and message. A timeout has no type."""
     retry_s: float = 0.0
@@ -257,11 +257,11 @@ class Server:
         else:
             self.retry(activity, attempt, "", "The heartbeat timed out.")
 
-    def heartbeat(self, activity, attempt, report):
+    def heartbeat(self, activity, attempt, reports):
         """Return whether the worker is to go on with the attempt."""
         if not self.is_current(activity, attempt):
             return False
-        activity.heartbeat_s, activity.report = self._process.time(), report
+        activity.heartbeat_s, activity.reports = self._process.time(), reports
         return not activity.is_cancel_requested
 
     def complete(self, activity, attempt, result: Cursor | ActivityFailed):

@@ -112,8 +112,8 @@ def _describe_activity(activity, info):
         _set_time(info.last_heartbeat_time, activity.heartbeat_s)
     if activity.is_cancel_requested:
         info.state = PendingActivityState.PENDING_ACTIVITY_STATE_CANCEL_REQUESTED
-    if activity.report:
-        payloads = DataConverter.default.payload_converter.to_payloads([activity.report.plain()])
+    if activity.reports:
+        payloads = DataConverter.default.payload_converter.to_payloads([each.plain() for each in activity.reports])
         info.heartbeat_details.payloads.extend(payloads)
     if activity.retry_s:
         _set_time(info.next_attempt_schedule_time, activity.retry_s)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from outlast.activities.config import WorkerConfig
 from outlast.activities.host import Host
-from outlast.activities.runner import Delivery, ParkedError, RetryError, run_commit, run_step
+from outlast.activities.runner import Delivery, ParkedError, RetryError, run_commit, run_steps
 from outlast.core.cursor import Commit, Cursor
 from outlast.worker.engine import Engine, wake
 from outlast.worker.recovery import find_leftovers, recover
@@ -136,26 +136,28 @@ class Worker:
         current_attempt.set(Attempt(activity, attempt, began_s))
         is_cancelled = False
 
-        def heartbeat(report):
+        def heartbeat(reports):
             nonlocal is_cancelled
             if self.process.is_cut_off or server.is_down:
                 return
-            if not server.heartbeat(activity, attempt, report) and not is_cancelled:
+            if not server.heartbeat(activity, attempt, reports) and not is_cancelled:
                 is_cancelled = True
                 self.process.call_later(0.005, lambda: is_cancelled and task.cancel())
 
-        delivery = Delivery(activity.execution.run, started_ms, request.heartbeat_timeout_s, heartbeat, attempt > 1)
+        version = max((each.version or 0 for each in activity.reports), default=0)
+        timeout_s = request.heartbeat_timeout_s
+        delivery = Delivery(activity.execution.run, started_ms, timeout_s, heartbeat, attempt > 1, version)
         try:
             if request.kind == "checkpoint":
                 cursor = await run_commit(self.host, delivery, Commit.model_validate(request.argument))
             else:
-                cursor = await run_step(self.host, delivery, request.kind, *request.argument)
+                cursor = await run_steps(self.host, delivery, request.kind, *request.argument)
             report = partial(server.complete, activity, attempt, Cursor.model_validate(cursor.plain()))
         except RetryError as error:
             report = partial(server.retry, activity, attempt, error.type, str(error), at_once=error.at_once)
         except ParkedError as error:
             self._world.checks.on_parked(activity.execution.run, error)
-            report = partial(server.complete, activity, attempt, ActivityFailed(str(error)))
+            report = partial(server.complete, activity, attempt, ActivityFailed(str(error), error.version))
         is_cancelled = False
         await asyncio.sleep(0.002)
         if not (self.process.is_cut_off or server.is_down):

@@ -53,8 +53,9 @@ class World:
         self.temporal = Server(self, max_history=self.random.choice([6, 30, 1000]))
         self.machines, self.workers, self._gone = [Machine(), Machine()], [], []
         self.worker_settings = {
-            "slots": self.random.choice([2, 100]),
+            "slots": self.random.choice([2, 100, 100]),
             "cache_bytes": self.random.choice([1, 10**8, 10**8]),
+            "activity_per_step": self.random.random() < 0.1,
         }
         self.items, self.commands = agents.ITEMS, _skewed(COMMANDS, self.random)
         self._share_for_children = self.random.choice([0, 0.4])

@@ -220,7 +220,7 @@ class _Supervisor:
             while not (reason := self._reason_to_stop()):
                 changed.clear()
                 is_due = self._system.monotonic_s() >= due_s
-                if is_due and (self._waiting or not job.activities):  # Another worker may have taken the answer.
+                if is_due and (self._waiting or not job.lane.activities):  # Another worker may have taken the answer.
                     await job.look_again()
                 notes = await intake.prepare(intake.take())
                 if notes or is_due or job.run.journal.state.version != self._seen_version:

@@ -150,6 +150,7 @@ async def worker(args: Namespace) -> int:
     agents = [Agent.from_file(each) for each in args.agent]
     names = ("name", "grace", "slots", "cache_mb", "workspace_root", "health", "public_url")
     options = {name: getattr(args, name) for name in names}
+    options["activity_per_step"] = args.activity_per_step or None
     with inputs.as_flags():
         serving = ManagedWorker(*agents, task_queue=inputs.task_queue(args.task_queue), **options)
     exit_hint = "Start a worker again, and its runs go on."

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 _RUNS_PER_SECOND_OF_INTERVAL = 100
 _MAX_INTERVAL_S = 3.0
+_BUSY_RUNS = 10
+_YOUNG_S, _MAX_YOUNG_S = 1.0, 3.0
 _EARLY_REPORTS = (0.2, 0.5, 1.0)
 """When a step first reports, as shares of the interval. So a new step soon shows, and an instant one never does."""
 
@@ -57,6 +59,13 @@ class JobTable:
         cap = model.max_concurrent or self.slots.count
         return self._model_slots.setdefault((model.name, model.base_url, cap), Slots(cap))
 
+    def young_s(self) -> float:
+        """Return how long an activity goes on to further steps.
+
+        It grows with load. Steps that share a core each take longer, and more activities would only add to that.
+        """
+        return min(max(len(self._lanes) / _BUSY_RUNS, 1) * _YOUNG_S, _MAX_YOUNG_S)
+
     def report_interval_s(self) -> float:
         """Return the time between a job's reports.
 
@@ -67,6 +76,6 @@ class JobTable:
     def next_report_s(self, began_s: float, reported_s: float) -> float:
         """Return when the next report is due, given when the step began and when the last was made."""
         interval_s = self.report_interval_s()
-        shares = () if len(self._lanes) > _RUNS_PER_SECOND_OF_INTERVAL else _EARLY_REPORTS
+        shares = () if len(self._lanes) > _BUSY_RUNS else _EARLY_REPORTS
         early = [began_s + share * interval_s for share in shares]
         return min([reported_s + interval_s, *(at_s for at_s in early if at_s > reported_s)])

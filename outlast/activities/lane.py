@@ -17,8 +17,7 @@ from outlast.core.lanes import MAX_WIDTH, keep_in_lane, share_new_lanes
 if TYPE_CHECKING:
     from outlast.activities.job import Job
 
-YOUNG_S = 1.0
-"""How long an activity goes on to further steps."""
+SLOW_STEP_S = 1.0
 
 
 class Lane:
@@ -47,8 +46,10 @@ class Lane:
         may_share = not (self.host.config.activity_per_step or slots.has_line.is_set())
         others = sum(job is not ended and job.ticket in change.state.steps for job in self.jobs.values())
         is_wanted = self.activities and not (self.host.jobs.draining or self.errors or ended.halted.done())
+        was_quick = self.host.system.monotonic_s() - ended.tracker.created_s < SLOW_STEP_S
+        is_young = was_quick and self._age.elapsed_s() < self.host.jobs.young_s()
         room = 0
-        if may_share and is_wanted and (others or self._age.elapsed_s() < YOUNG_S):
+        if may_share and is_wanted and (others or is_young):
             room = min(MAX_WIDTH - others, slots.count - slots.taken + 1)  # The job is about to free its own slot.
         if keep_in_lane(change, self.number, room):
             return True

@@ -83,7 +83,7 @@ async def _run_jobs(lane: Lane, run: OpenRun) -> list[Job]:
 
 async def _run_job(job: Job, step: Step) -> None:
     host, run = job.host, job.run
-    label = step_label(run.journal.state, step, run.redact, private=host.config.private)
+    label = step_label(run.journal.state, step, job.tracker.redactor.redact, private=host.config.private)
     try:
         if not run.has_read_inbox:
             await obey_stops(job)

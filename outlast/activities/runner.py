@@ -23,6 +23,7 @@ from outlast.core.lifecycle import TERMINAL, Phase, phase_of
 from outlast.core.progress import Report
 from outlast.errors import DamagedError, DeletedRunError, MissingKeyError, StoreError
 from outlast.names import GIVEN_BACK
+from outlast.store import feed
 from outlast.store.children import ParentDeletedError
 from outlast.worker_secrets import step_redactor
 
@@ -148,7 +149,8 @@ async def _open_and_run(lane: Lane, run_id: str, uid: str, version: int) -> Curs
     run = await _open(lane.host, run_id, uid, version, lane.tracker)
     lane.tracker.redactor = run.redactor
     step_redactor.set(lane.tracker.redactor)
-    after_ticket = await run_lane(lane, run)
+    with feed.working_on(uid):
+        after_ticket = await run_lane(lane, run)
     lane.tracker.version = run.journal.state.version
     await _hand_over_notices(lane.host, run)
     await prune_if_due(run)

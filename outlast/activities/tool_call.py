@@ -51,7 +51,7 @@ async def call_tool(job: Job, step: Step) -> None:
     limits, recovery = state.head.turn.limits, state.head.turn.recovery
     call = state.tool_call(step.call)
     tracker.label = call_label(
-        call.name, None if job.host.config.private else shown_arguments(run.redact(call.arguments)), 120
+        call.name, None if job.host.config.private else shown_arguments(tracker.redactor.redact(call.arguments)), 120
     )
     tracker.begin(None, "items", recovery.stall_after)
     if step.not_before_ms:

@@ -5,6 +5,7 @@ Nothing depends on it. Readers elsewhere poll the store and get the same events.
 
 import asyncio
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -14,8 +15,9 @@ _MAX_POLL_INTERVALS = 8
 class Reader(asyncio.Event):
     """An event that is set when the run changes. Unless `to_steps` is true, routine steps do not set it."""
 
-    def __init__(self, to_steps: bool) -> None:
+    def __init__(self, uid: str, to_steps: bool) -> None:
         super().__init__()
+        self._uid = uid
         self.loop = asyncio.get_running_loop()
         self.to_steps = to_steps
         self.has_stepped = False
@@ -30,18 +32,19 @@ class Reader(asyncio.Event):
             with suppress(TimeoutError):
                 async with asyncio.timeout(poll_s):
                     await self.wait()
-            if self.is_set() or not self.has_stepped:
+            if self.is_set() or self.to_steps or not (self.has_stepped or self._uid in _in_hand):
                 return
 
 
 _lock = threading.RLock()  # A reader that is garbage-collected may leave while its thread holds the lock.
 _readers: dict[str, tuple[Reader, ...]] = {}
 _streams: dict[tuple[str, str], Callable[[], str]] = {}
+_in_hand: Counter[str] = Counter()
 
 
 @contextmanager
 def listening(uid: str, *, to_steps: bool = True) -> Iterator[Reader]:
-    reader = Reader(to_steps)
+    reader = Reader(uid, to_steps)
     with _lock:
         _readers[uid] = (*_readers.get(uid, ()), reader)
     try:
@@ -61,6 +64,20 @@ def wake(uid: str, *, is_step: bool = False) -> None:
         elif not reader.is_set():
             with suppress(RuntimeError):  # The reader's loop has closed.
                 reader.loop.call_soon_threadsafe(reader.set)
+
+
+@contextmanager
+def working_on(uid: str) -> Iterator[None]:
+    """Say that this process is carrying out steps of the run."""
+    with _lock:
+        _in_hand[uid] += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _in_hand[uid] -= 1
+            if not _in_hand[uid]:
+                del _in_hand[uid]
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from outlast.core.lanes import MAX_WIDTH, keep_in_lane, share_new_lanes
 if TYPE_CHECKING:
     from outlast.activities.job import Job
 
-SLOW_STEP_S = 1.0
+_SLOW_STEP_S = 1.0
 
 
 class Lane:
@@ -46,16 +46,18 @@ class Lane:
         may_share = not (self.host.config.activity_per_step or slots.has_line.is_set())
         others = sum(job is not ended and job.ticket in change.state.steps for job in self.jobs.values())
         is_wanted = self.activities and not (self.host.jobs.draining or self.errors or ended.halted.done())
-        was_quick = self.host.system.monotonic_s() - ended.tracker.created_s < SLOW_STEP_S
-        is_young = was_quick and self._age.elapsed_s() < self.host.jobs.young_s()
         room = 0
-        if may_share and is_wanted and (others or is_young):
+        if may_share and is_wanted and (others or self._is_young(ended)):
             room = min(MAX_WIDTH - others, slots.count - slots.taken + 1)  # The job is about to free its own slot.
         if keep_in_lane(change, self.number, room):
             return True
         if may_share:
             share_new_lanes(change)
         return False
+
+    def _is_young(self, ended: "Job") -> bool:
+        was_quick = self.host.system.monotonic_s() - ended.tracker.created_s < _SLOW_STEP_S
+        return was_quick and self._age.elapsed_s() < self.host.jobs.young_s()
 
     async def is_stopping(self) -> bool:
         """Read the run's state again, and return whether it wants none of the lane's steps any more."""

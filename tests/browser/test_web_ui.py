@@ -7,6 +7,7 @@ from urllib.parse import urlencode
 from playwright.async_api import expect
 
 from outlast import Agent, Worker, tool
+from outlast.activities.lane import Lane
 from outlast.models.scripted import ScriptedModel, call
 from outlast.workflows.visibility import as_text, details
 from tests.support.world import until
@@ -42,6 +43,8 @@ async def test_the_ui_tells_the_story_of_a_live_run(world, client, page, monkeyp
         call("read_file", path="cart.py"),
         [call("shell", command="pytest -q"), call("write_file", path="NOTES.md", content="Multiply.")],
     ]
+    # As with a real model, a reply is slow and these tools are quick.
+    monkeypatch.setattr(Lane, "_is_young", lambda _, ended: ended.tracker.operation == "tool_call")
     tools = ["read_file", "write_file", "shell"]
     agent = Agent(name="cart-fixer", model=ScriptedModel(script), tools=tools, approvals={"shell": "allow"})
     async with Worker(agent, name="laptop", grace=0):
@@ -62,9 +65,15 @@ async def test_the_ui_tells_the_story_of_a_live_run(world, client, page, monkeyp
         await page.get_by_role("link", name=run.id).click()
 
         await open_tab(page, "Timeline")
-        for summary in ("shell: grep -n total *.py | head", "read_file: cart.py", "shell: pytest -q"):
+        for summary in (
+            "shell: grep -n total *.py | head, then maybe reply 2",
+            "read_file: cart.py, then maybe reply 3",
+            "shell: pytest -q, then maybe reply 4",
+        ):
             await expect(page.get_by_role("button", name=f"outlast.tool_call • {summary}")).to_be_visible()
-        await expect(page.get_by_role("button", name="outlast.model_call • reply 3")).to_be_visible()
+        await expect(
+            page.get_by_role("button", name="outlast.model_call • reply 1, then maybe its calls")
+        ).to_be_visible()
         if path := os.environ.get("SCREENSHOT"):
             await page.set_viewport_size({"width": 1400, "height": 1140})
             await page.get_by_role("button", name="Descending").click()
@@ -72,6 +81,11 @@ async def test_the_ui_tells_the_story_of_a_live_run(world, client, page, monkeyp
             await page.get_by_role("button", name="shell: pytest -q").click(position={"x": 12, "y": 12})
             await expect(page.get_by_text("58%")).to_be_visible()
             await page.screenshot(path=path)
+
+        await page.get_by_role("button", name="read_file: cart.py").click(position={"x": 8, "y": 12})
+        await expect(page.get_by_role("main")).to_contain_text(
+            re.compile(r'"did": \[\s*"read_file: cart.py",\s*"reply 3"')
+        )
 
         await open_tab(page, "Pending Activities")
         for progress in ('"label": "shell: pytest -q"', '"current": 21', '"units": "bytes"', "F..... [ 58%]"):
@@ -107,7 +121,7 @@ async def test_markup_in_arguments_and_output_stays_text(world, client, page):
         for frame in page.frames:
             assert await frame.locator(PLANTED).count() == 0
 
-    async with Worker(agent, grace=0):
+    async with Worker(agent, grace=0, activity_per_step=True):
         run = (await client.send(agent, "Go.", workspace=world.workspace)).run
         await until_output(run, HOSTILE[-1])
         await page.goto(f"/namespaces/default/workflows/{run.id}")

@@ -65,3 +65,12 @@ async def test_ollama_is_sent_nothing_of_openai_s(mock, connect, monkeypatch):
 def test_an_address_is_the_provider_s_by_its_scheme_host_port_and_path(provider, address, expected, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", "https://gate.example/acme/v1")
     assert is_providers_address(provider, address) is expected
+
+
+async def test_openais_own_address_is_sent_the_organization_and_the_project(mock, connect, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", mock.base_url("openai"))
+    monkeypatch.setenv("OPENAI_ORG_ID", "org-1")
+    monkeypatch.setenv("OPENAI_PROJECT_ID", "proj-2")
+    await ask(connect("openai"))
+    headers = mock.requests[0].headers
+    assert (headers["openai-organization"], headers["openai-project"]) == ("org-1", "proj-2")

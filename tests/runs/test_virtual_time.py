@@ -85,7 +85,7 @@ class World:
             await asyncio.sleep(60)
             return "charged"
 
-        self.store, self.system, self.charges, self.reports = store, VirtualSystem(), 0, []
+        self.store, self.system, self.charges, self.reports, self.did = store, VirtualSystem(), 0, [], []
         self.agent = Agent(name="a", model=ScriptedModel([call("charge"), "Done."]), tools=[charge])
         record = RunRecord(run="r", uid="u", agent="a", task_queue="q", created_at_ms=1, workspace=str(workspace))
         StoredRun.create(store, record).put_command(Send(id="message", text="Go."))
@@ -108,6 +108,7 @@ class World:
                 cursor = await run_commit(host, delivery, Commit.model_validate(start.argument))
             else:
                 cursor = await run_steps(host, delivery, start.kind, *start.argument)
+                self.did.append(cursor.did)
             due += scheduler.on_results({start.id: cursor}, history_is_long=False)
             due += scheduler.decide(history_is_long=False)[0]
         return scheduler.cursor.state
@@ -148,5 +149,25 @@ def test_a_second_worker_repeats_no_write_and_kills_only_what_a_dead_worker_left
         assert await world.drive(world.worker(second)) == "waiting_resolution"
         assert (world.charges, second.killed) == (1, dead)
         first.cancel()
+
+    simulate(story)
+
+
+@pytest.mark.parametrize(
+    ("tool_s", "steps_by_activity"),
+    [(0, [13]), (0.4, [6, 6, 1]), (1.5, [2, 2, 2, 2, 2, 2, 1])],
+)
+def test_an_activity_goes_on_for_about_a_second(simulate, tool_s, steps_by_activity):
+    @tool(effect="read")
+    async def fetch(page: int) -> str:
+        await asyncio.sleep(tool_s)
+        return f"page {page}"
+
+    async def story(world):
+        script = [*(call("fetch", page=page) for page in range(6)), "Done."]
+        world.agent = Agent(name="a", model=ScriptedModel(script), tools=[fetch])
+        assert await world.drive(world.worker(VirtualLiveness("first"))) == "complete"
+        assert list(map(len, world.did)) == steps_by_activity
+        assert {each.label for each in world.reports} == {f"fetch: page={page}" for page in range(6) if tool_s}
 
     simulate(story)

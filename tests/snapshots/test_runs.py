@@ -216,9 +216,9 @@ async def test_a_stop_that_was_sent_with_no_worker_up_comes_before_a_waiting_wri
         stepped.append(cursor := await real_step(*args))
         return cursor
 
-    stepped, real_commit, real_step = [], runner._commit, runner._run_job
+    stepped, real_commit, real_step = [], runner._commit, runner._open_and_run
     monkeypatch.setattr(runner, "_commit", commit)
-    monkeypatch.setattr(runner, "_run_job", carry_out)
+    monkeypatch.setattr(runner, "_open_and_run", carry_out)
     async with Worker(agent, grace=0):
         await until(lambda: stepped)
         await until_state(run, "paused", "cancelled")

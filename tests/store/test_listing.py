@@ -1,5 +1,6 @@
 """The index by which runs are listed, on a real store with no server: none of these runs needs one."""
 
+import asyncio
 from contextlib import closing
 
 import pytest
@@ -56,6 +57,21 @@ async def apply(journal, *types):
         journal.stored.drop_commands([command.id])
 
 
+async def ask(journal):
+    """Leave the run waiting for a person to extend its budget."""
+
+    def use_up_steps(change):
+        change.turn.steps.clear()
+        change.turn.model_calls = change.turn.limits.max_steps
+
+    await apply(journal, "send")
+    await journal.transact(use_up_steps)
+
+
+async def no_workflow(*_):
+    return None
+
+
 def open_runs(store):
     return [each.run for each in open_in_store(store)]
 
@@ -77,6 +93,59 @@ async def test_a_listing_reads_only_the_ended_runs_that_it_shows(store, monkeypa
     assert [each.run for each in await client.runs(states=["cancelled"], agent="b", limit=3)] == [
         each.run for each in paged if each.agent == "b"
     ][:3]
+
+
+async def test_a_page_reads_only_the_waiting_runs_that_it_shows(store, monkeypatch):
+    monkeypatch.setattr(index, "_FIRST_KEYS", 2)
+    monkeypatch.setattr(Backend, "describe", no_workflow)
+    asking = [f"asking{number}" for number in range(12)]
+    for run in asking:
+        await ask(new_run(store, run))
+        await apply(new_run(store, run.replace("asking", "paused")), "pause")
+    await apply(new_run(store, "moving"), "send")
+    client, paged, store.records_read = Client(Backend(store)), [], 0
+
+    while page := await client.runs(limit=5, after=paged[-1].place if paged else None):
+        assert store.records_read <= 5 + 1
+        paged, store.records_read = paged + page, 0
+    assert [each.state for each in paged].count("paused") == 12 and paged[0].run == "moving"
+    assert [each.run for each in paged] == open_runs(store) and len(paged) == 25
+
+    store.records_read = 0
+    assert [each.run for each in await client.runs(pending=True, limit=3)] == [
+        each.run for each in paged if each.run in asking
+    ][:3]
+    assert store.records_read <= 3 + 1
+
+
+async def test_a_run_has_one_key_however_often_it_waits(store):
+    journal = new_run(store, "r")
+    await apply(journal, "send")
+    for _ in range(3):
+        await apply(journal, "pause", "pause")
+        assert (store.keys("open/"), len(store.keys("waiting/"))) == ([], 1)
+        await apply(journal, "resume")
+        assert (open_runs(store), store.keys("waiting/")) == (["r"], [])
+    await apply(journal, "pause")
+    erase(write_tombstone(journal.stored))
+    assert store.keys("open/") == store.keys("waiting/") == []
+
+
+@pytest.mark.parametrize("look", range(1, 6))
+@pytest.mark.parametrize(("before", "during"), [(["send", "pause"], "resume"), (["send"], "pause")])
+async def test_a_run_that_stops_or_goes_on_during_a_listing_is_listed_once(store, monkeypatch, before, during, look):
+    await apply(journal := new_run(store, "r"), *before)
+    keys, looks, loop = store.keys, [], asyncio.get_running_loop()
+
+    def keys_after_a_change(*args):
+        looks.append(args)
+        if len(looks) == look:
+            asyncio.run_coroutine_threadsafe(apply(journal, during), loop).result()
+        return keys(*args)
+
+    monkeypatch.setattr(store, "keys", keys_after_a_change)
+    assert await asyncio.to_thread(open_runs, store) == ["r"]
+    assert len(looks) > look
 
 
 def test_a_run_is_listed_though_its_record_was_stored_by_a_try_whose_answer_was_lost(store, monkeypatch):

@@ -10,6 +10,7 @@ from outlast.activities.open_run import OpenRun
 from outlast.activities.prepare_commands import prepared
 from outlast.activities.progress_tracker import ProgressTracker
 from outlast.activities.recovery import close_lost_steps, held_by
+from outlast.activities.run_cache import StoreIsBehindError
 from outlast.activities.subagents import read_child_statuses, sync_children
 from outlast.core.change import Change
 from outlast.core.command_handlers import apply_statuses_and_commands
@@ -37,7 +38,7 @@ async def repair_for_restore(host: Host, run_id: str, commit: Commit, error: Dam
     commands = [*map(_command, commit.signals), *await run.system.call_store(run.stored.commands)]
     if not any(isinstance(each, Restore) for each in commands):
         raise error
-    await restore.repair(host, run, commit.version, error)
+    await restore.repair(host, run, error.version if isinstance(error, StoreIsBehindError) else commit.version, error)
 
 
 async def apply_commands(host: Host, run: OpenRun, commit: Commit, tracker: ProgressTracker) -> tuple[ChildNotice, ...]:

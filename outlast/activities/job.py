@@ -42,7 +42,6 @@ class Job:
         self.host = host = lane.host
         self.system = host.system
         self.tracker = ProgressTracker(ACTIVITY_KINDS[step.kind], host.system, lane.tracker.redactor)
-        self.tracker.version = run.journal.state.version
         self._is_retry = is_retry
         self.proposed_claim = Claim(
             token=host.system.new_token(),
@@ -141,7 +140,6 @@ class Job:
         if not self.halted.done() and not self.host.jobs.draining:
             self.tracker.phase, self.tracker.subphase = "starting", None
             self.claim = await self.run.journal.transact(rule, self.tracker.waiting_on)
-            self.tracker.version = self.run.journal.state.version
         if self.claim and self._may_change_files:
             await self.note_start()
         if self.claim is None or (self.has_effect and not await self.still_holds(since_read)):
@@ -182,7 +180,7 @@ class Job:
         began_s = due_s = self.system.monotonic_s()
         deadline_s = began_s + (timeout_s or float("inf"))
         while True:
-            due_s = self.host.jobs.next_report_s(began_s, max(due_s, self.system.monotonic_s()))
+            due_s = self.host.jobs.next_partial_s(began_s, max(due_s, self.system.monotonic_s()))
             await self.wait_for(work, max(min(due_s, deadline_s) - self.system.monotonic_s(), 0))
             if work.done():
                 return None

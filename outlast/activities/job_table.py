@@ -73,9 +73,15 @@ class JobTable:
         """
         return min(max(len(self._lanes) / _RUNS_PER_SECOND_OF_INTERVAL, 1.0), _MAX_INTERVAL_S)
 
-    def next_report_s(self, began_s: float, reported_s: float) -> float:
-        """Return when the next report is due, given when the step began and when the last was made."""
+    def next_report_s(self, began_s: float, last_s: float) -> float:
+        """Return when the next heartbeat is due, given when the step began and when the last was sent."""
+        return self._next_s(began_s, last_s, is_busy=len(self._lanes) > _BUSY_RUNS)
+
+    def next_partial_s(self, began_s: float, last_s: float) -> float:
+        """Return the same for a step's partial output, which costs nothing unless there is some."""
+        return self._next_s(began_s, last_s, is_busy=len(self._lanes) > _RUNS_PER_SECOND_OF_INTERVAL)
+
+    def _next_s(self, began_s: float, last_s: float, *, is_busy: bool) -> float:
         interval_s = self.report_interval_s()
-        shares = () if len(self._lanes) > _BUSY_RUNS else _EARLY_REPORTS
-        early = [began_s + share * interval_s for share in shares]
-        return min([reported_s + interval_s, *(at_s for at_s in early if at_s > reported_s)])
+        early = [] if is_busy else [began_s + share * interval_s for share in _EARLY_REPORTS]
+        return min([last_s + interval_s, *(at_s for at_s in early if at_s > last_s)])

@@ -8,6 +8,7 @@ import asyncio
 from typing import TYPE_CHECKING
 
 from outlast.activities.host import Host
+from outlast.activities.open_run import OpenRun
 from outlast.activities.progress_tracker import ProgressTracker
 from outlast.activities.system import Stopwatch
 from outlast.core.change import Change
@@ -31,7 +32,8 @@ class Lane:
         """The jobs in hand, by ticket."""
         self.activities = 0
         """How many activities wait for it."""
-        self.has_begun = False
+        self.run: OpenRun | None = None
+        """None until the run has been loaded."""
         self.errors: list[BaseException] = []
         self.ended_steps: list[str] = []
         """A label for each step that it has ended."""
@@ -63,4 +65,4 @@ class Lane:
         """Read the run's state again, and return whether it wants none of the lane's steps any more."""
         for job in list(self.jobs.values()):
             await job.look_again()
-        return self.has_begun and all(job.halted.done() for job in self.jobs.values())
+        return self.run is not None and all(job.halted.done() for job in self.jobs.values())

@@ -32,8 +32,6 @@ class ProgressTracker:
         self.label: str | None = None
         self.redactor = redactor or Redactor({})
         self.created_s = clock.monotonic_s()
-        self.version: int | None = None
-        """A version of the run that the store is known to have."""
         self.revision = 0
         """Grows with the partial output."""
         self._locks: list[Lock] = []
@@ -151,7 +149,7 @@ class ProgressTracker:
         )
         return None if partial == Partial() else partial
 
-    def report(self, stale_after_s: float, private: bool) -> Report:
+    def report(self, stale_after_s: float, private: bool, version: int | None = None) -> Report:
         lock = next(reversed(self._locks[:]), None)
         tail = self._shown_output() or self.redactor.redact_unfinished(clean("".join(self._text[-_TAIL_CHARS:])))
         return Report(
@@ -171,7 +169,7 @@ class ProgressTracker:
             step=self._step,
             label=self.label,
             tail=tail[-_TAIL_CHARS:] if tail and not private else None,
-            version=self.version,
+            version=version,
         )
 
 

@@ -20,6 +20,16 @@ _RUNS_PER_TRIM = 40
 _CACHED_RUNS = 2000
 
 
+class StoreIsBehindError(DamagedError):
+    def __init__(self, run: str, stored_version: int, version: int) -> None:
+        super().__init__(
+            f"The store has run {run} up to checkpoint {stored_version}, but Temporal has seen {version}. Going on "
+            "could repeat a write. Put the newest copy of the store back; or, to accept that, run "
+            f"`outlast restore {run} --to latest`."
+        )
+        self.version = version
+
+
 class RunCache:
     def __init__(
         self,
@@ -37,11 +47,14 @@ class RunCache:
         """The agents that the worker serves, by task queue and name."""
         self.recovering: dict[str, asyncio.Event] = {}
         """By uid, the runs that dead workers left. Activities wait until the worker's own recovery sets the event."""
+        self.lost_versions: dict[str, int] = {}
+        """By uid, a version that the worker's recovery found in a heartbeat and not in the store."""
         self._runs: OrderedDict[str, OpenRun] = OrderedDict()
         self._trims_put_off = 0
 
     async def open(self, run_id: str, uid: str, version: int = 0) -> OpenRun:
         """Return the run at `version` or later, and keep it in the cache."""
+        version = max(version, self.lost_versions.pop(uid, 0))  # The error passes it on to the workflow.
         # Between two executions, the run may have been deleted and imported from an older export.
         known = None if version or self._is_in_use(uid) else self._runs.get(uid)
         if known and not await self._system.call_store(known.stored.checkpoints.holds, known.journal.loaded):
@@ -52,11 +65,7 @@ class RunCache:
         self.trim(but=uid)
         self._liveness.hold(run.record.task_queue, uid, run_id)
         if run.journal.state.version < max(version, 1) and (await run.journal.refresh()).version < version:
-            raise DamagedError(
-                f"The store has run {run_id} up to checkpoint {run.journal.state.version}, but Temporal has seen "
-                f"{version}. Going on could repeat a write. Put the newest copy of the store back; or, to "
-                f"accept that, run `outlast restore {run_id} --to latest`."
-            )
+            raise StoreIsBehindError(run_id, run.journal.state.version, version)
         return run
 
     async def find(self, run_id: str, uid: str) -> OpenRun:

@@ -13,7 +13,6 @@ from outlast.activities.lane import Lane
 from outlast.activities.model_call import call_model
 from outlast.activities.open_run import MissingAgentError, OpenRun
 from outlast.activities.recovery import close_lost_steps, reconcile_call
-from outlast.activities.slots import ReturnedToQueueError
 from outlast.activities.stops import obey_stops
 from outlast.activities.tool_call import call_tool
 from outlast.core.cursor import step_label
@@ -37,7 +36,7 @@ async def run_lane(lane: Lane, run: OpenRun) -> int | None:
     steps = run.journal.state.lanes().get(lane.number, {})
     if not steps or any(step.claim for step in steps.values()):
         steps = (await run.journal.refresh()).lanes().get(lane.number, {})
-    lane.has_begun = True
+    lane.run = run
     claims = [step.claim for step in steps.values() if step.claim]
     if not claims:
         tickets = [job.tickets_before for job in await _run_jobs(lane, run)]
@@ -93,12 +92,19 @@ async def _run_job(job: Job, step: Step) -> None:
             await _in_workspace(job, step)
     except HaltedError:
         pass
-    except ReturnedToQueueError:
-        if len(job.lane.jobs) == 1:
+    except Exception:
+        if not _is_left_among_others(job):
             raise
+    if _is_left_among_others(job):  # In an activity of its own it is tried again at once, and any error shows.
         await run.journal.transact(partial(leave_lane, ticket=job.ticket), job.tracker.waiting_on)
-    if job.tickets_before is not None:
+    elif job.tickets_before is not None:
         job.lane.ended_steps.append(label)
+
+
+def _is_left_among_others(job: Job) -> bool:
+    """Return whether a job that is over has not claimed its step, which would then wait for the lane's other jobs."""
+    step = job.run.journal.state.steps.get(job.ticket)
+    return step is not None and step.claim is None and len(job.lane.jobs) > 1
 
 
 async def _in_workspace(job: Job, step: Step) -> None:

@@ -16,6 +16,7 @@ from outlast.activities.lane import Lane
 from outlast.activities.open_run import MissingAgentError, OpenRun, WrongWorkerError
 from outlast.activities.progress_tracker import ProgressTracker
 from outlast.activities.prune import prune_if_due
+from outlast.activities.run_cache import StoreIsBehindError
 from outlast.activities.run_lane import run_lane
 from outlast.activities.slots import ReturnedToQueueError
 from outlast.core.cursor import ActivityKind, ChildNotice, Commit, Cursor, cursor_of
@@ -78,7 +79,7 @@ async def run_commit(host: Host, delivery: Delivery, commit: Commit) -> Cursor:
     task = asyncio.create_task(_with_errors_classified(host, commit.uid, commit.version, work))
     task.add_done_callback(lambda done: done.cancelled() or done.exception())
     try:
-        return await _heartbeat_until_done(host, delivery, task, lambda: [tracker])
+        return await _heartbeat_until_done(host, delivery, task, lambda: [tracker], lambda: commit.version)
     except asyncio.CancelledError:
         raise _withdrawn() from None
 
@@ -86,23 +87,27 @@ async def run_commit(host: Host, delivery: Delivery, commit: Commit) -> Cursor:
 async def run_steps(host: Host, delivery: Delivery, kind: ActivityKind, uid: str, version: int, number: int) -> Cursor:
     """Carry out the steps of lane `number`, or join them if this worker has them in hand already."""
     host.note_temporal_time(delivery.started_ms)
+    version = max(version, delivery.reported_version)
     lane = host.jobs.get(uid, number)
     if lane is None:
         lane = Lane(host, number, ProgressTracker(kind, host.system), delivery.started_ms, is_retry=delivery.is_retry)
         host.jobs.add(uid, lane)
-        version = lane.tracker.version = max(version, delivery.reported_version)
         work = _open_and_run(lane, delivery.run_id, uid, version)
         lane.task = asyncio.create_task(_with_errors_classified(host, uid, version, work))
         lane.task.add_done_callback(lambda _: _retire(host, uid, lane))
+
+    def newest_version() -> int:
+        return lane.run.journal.state.version if lane.run else version
+
     lane.activities += 1
     try:
         try:
-            return await _heartbeat_until_done(host, delivery, lane.task, lane.trackers)
+            return await _heartbeat_until_done(host, delivery, lane.task, lane.trackers, newest_version)
         except asyncio.CancelledError:
             # Only the run's state says whether a step is to stop. Temporal also cancels what it has lost track of.
             if not await lane.is_stopping():
                 raise _withdrawn() from None
-            return await _heartbeat_until_done(host, delivery, lane.task, lane.trackers)
+            return await _heartbeat_until_done(host, delivery, lane.task, lane.trackers, newest_version)
     finally:
         lane.activities -= 1
 
@@ -151,7 +156,6 @@ async def _open_and_run(lane: Lane, run_id: str, uid: str, version: int) -> Curs
     step_redactor.set(lane.tracker.redactor)
     with feed.working_on(uid):
         after_ticket = await run_lane(lane, run)
-    lane.tracker.version = run.journal.state.version
     await _hand_over_notices(lane.host, run)
     await prune_if_due(run)
     return _cursor(lane.host, run, after_ticket).model_copy(update={"did": tuple(lane.ended_steps)})
@@ -198,7 +202,7 @@ async def _with_errors_classified(host: Host, uid: str, version: int, work: Coro
             return Cursor(version=version, state="cancelled")  # A command that raced the delete started this workflow.
         _log.warning("%s", error)
         parked = await _parked(host, uid, str(error), "DamagedError", notify=not isinstance(error, DeletedRunError))
-        parked.version = version
+        parked.version = error.version if isinstance(error, StoreIsBehindError) else 0
         raise parked from None
     except Exception as error:
         host.runs.forget(uid)
@@ -210,7 +214,11 @@ async def _with_errors_classified(host: Host, uid: str, version: int, work: Coro
 
 
 async def _heartbeat_until_done(
-    host: Host, delivery: Delivery, task: asyncio.Task[Cursor], trackers: Callable[[], list[ProgressTracker]]
+    host: Host,
+    delivery: Delivery,
+    task: asyncio.Task[Cursor],
+    trackers: Callable[[], list[ProgressTracker]],
+    version: Callable[[], int],
 ) -> Cursor:
     timeout_s, now_s = delivery.heartbeat_timeout_s, host.system.monotonic_s
     reported_s = now_s()
@@ -224,7 +232,7 @@ async def _heartbeat_until_done(
         await asyncio.wait([task], timeout=max(due_s - now_s(), 0))
         if not task.done() and next_report_s() <= due_s:  # It is later if another step has begun meanwhile.
             stale_after_s = min(max(_MIN_STALE_AFTER_S, 3 * host.jobs.report_interval_s()), 0.75 * timeout_s)
-            delivery.heartbeat([each.report(stale_after_s, private=host.config.private) for each in trackers()])
+            delivery.heartbeat([each.report(stale_after_s, host.config.private, version()) for each in trackers()])
             reported_s = max(due_s, now_s())
     if task.cancelled():  # Its worker is going. The retry finds out what became of the step.
         raise _withdrawn()

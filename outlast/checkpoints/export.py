@@ -160,7 +160,8 @@ def _write(store: Store, archive: zipfile.ZipFile, manifest: _Manifest) -> None:
         with suppress(DamagedError):
             seen = read_status(stored)
             if seen.summary.is_terminal and not seen.unapplied:
-                checkpoints.listing.rest_at(seen.version, seen.summary, seen.updated_ms)
+                checkpoints.listing.put_place(seen.summary, seen.updated_ms)
+                checkpoints.listing.drop_marks(up_to=seen.version)
 
 
 def _ask_again(stored: StoredRun) -> None:

@@ -70,8 +70,9 @@ async def operations_of(
     for info in wanted or pending:
         reports: list[Report | None] = [*await reports_of(converter, info)]
         found = [await _snapshot(backend, info, report, queue, pollers) for report in reports or [None]]
-        # The reports of an attempt that has failed all give way to the same snapshot.
-        snapshots += {(each.step, each.label, each.phase): each for each in found}.values()
+        if info.attempt > 1:  # The reports of an attempt that has failed may all give way to the same snapshot.
+            found = list({(each.step, each.label, each.phase): each for each in found}.values())
+        snapshots += found
     if not snapshots:
         snapshots.append(why_not_started(await _why_not_begun(queue, pollers), queue=queue))
     return snapshots
@@ -85,7 +86,7 @@ def why_not_started(cause: Cause, **facts: str) -> Snapshot:
 async def _snapshot(
     backend: Backend, info: PendingActivityInfo, report: Report | None, queue: str, pollers: Pollers
 ) -> Snapshot:
-    operation = cast(Operation, info.activity_type.name.removeprefix(ACTIVITY_PREFIX))
+    operation = report.operation if report else cast(Operation, info.activity_type.name.removeprefix(ACTIVITY_PREFIX))
     units, failure = _UNITS.get(operation, "steps"), info.last_failure
     is_scheduled = info.state == PendingActivityState.PENDING_ACTIVITY_STATE_SCHEDULED
     is_begun = not is_scheduled and info.HasField("last_started_time")

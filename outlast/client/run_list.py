@@ -8,7 +8,7 @@ from itertools import islice
 from outlast.client.backend import Backend
 from outlast.client.status import Status, stored_status
 from outlast.client.tree_status import LiveStatuses
-from outlast.core.lifecycle import TERMINAL
+from outlast.core.lifecycle import ACTIVE, TERMINAL
 from outlast.core.record import RunRecord
 from outlast.errors import DamagedError, MissingKeyError
 from outlast.store import index
@@ -38,7 +38,9 @@ async def list_runs(
         return not states or status.state in states or ("error" in states and not status.is_terminal)
 
     with_ended = any(state in TERMINAL for state in states) if states else all
-    prefixes = [index.ASKING] if pending else [index.ASKING, index.WAITING, *([index.ENDED] if with_ended else [])]
+    prefixes = [index.ENDED] if with_ended and not pending else []
+    if not states or set(states) - {*ACTIVE, *TERMINAL} or "error" in states:
+        prefixes += [index.ASKING] if pending else [index.ASKING, index.WAITING]
     listed = _in_store(backend.store, wanted, prefixes, after, is_page=limit is not None)
     found = (each for each in listed if may_match(each[0]))
     live = LiveStatuses(backend)

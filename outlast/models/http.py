@@ -10,7 +10,7 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from outlast.models.failures import RequestTarget, ServerError
 from outlast.models.providers import Endpoint
@@ -18,9 +18,10 @@ from outlast.models.providers import Endpoint
 if TYPE_CHECKING:
     import httpx2
 
-ANTHROPIC_VERSION = "2026-10-21"
+_MESSAGES_API_VERSION = "2026-10-21"
 _CONNECT_TIMEOUT_S = 20
-_KEEPALIVE_S = 60
+_KEEPALIVE_OPTIONS = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 60, "TCP_KEEPCNT": 5}
+"""The first two are one option, as Linux and macOS name it."""
 _OPENAI_HEADER_ENVS = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
 
 
@@ -49,22 +50,34 @@ class Client:
         own = {name.lower(): value for name, value in target.headers.items()}
         headers = self._usual_headers | self._key_header(target) | own
         request = self._client.build_request(
-            "GET" if body is None else "POST", target.url, content=body, headers=headers
+            "GET" if body is None else "POST",
+            target.url,
+            content=body,
+            headers=headers,
+            extensions={"trace": _keep_alive},
         )
         failure: Exception
         for _ in range(2):  # A server may close an idle connection just as it is used again, which is no failure.
             try:
                 response = await self._client.send(request, stream=True)
-                if response.is_success:
-                    _keep_alive(response)
-                    return response
-                failure = await _refusal(response)
-                break
             except self.network_errors as error:
                 failure = target.unreachable(error)
                 if not isinstance(error, self._hang_ups):
                     break
+            else:
+                if response.is_success:
+                    return response
+                raise await self._refusal(response)
         raise failure
+
+    async def _refusal(self, response: "httpx2.Response") -> ServerError:
+        body: object = ""
+        async with aclosing(response):
+            with suppress(*self.network_errors, ValueError, RecursionError):  # The status and the headers still count.
+                await response.aread()
+                body = response.text.strip()
+                body = json.loads(response.text)
+        return ServerError(body, response.status_code, response.headers)
 
     async def aclose(self) -> None:
         await self._client.aclose()
@@ -82,7 +95,7 @@ def _usual_headers(endpoint: Endpoint) -> dict[str, str]:
     maker = endpoint.provider.maker
     headers = {"accept": "application/json", "content-type": "application/json", "user-agent": "outlast"}
     if maker == "anthropic":
-        headers["anthropic-version"] = ANTHROPIC_VERSION
+        headers["anthropic-version"] = _MESSAGES_API_VERSION
     if endpoint.provider_name == "ollama" or not endpoint.is_at_provider:
         return headers
     if maker == "openai":
@@ -94,23 +107,18 @@ def _usual_headers(endpoint: Endpoint) -> dict[str, str]:
     return headers
 
 
-def _keep_alive(response: "httpx2.Response") -> None:
-    """Have TCP probe a silent stream. A router forgets a connection on which a model thinks for minutes."""
-    with suppress(OSError):
-        connection = response.extensions["network_stream"].get_extra_info("socket")
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name in ("TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL"):  # Linux and macOS name the first differently.
-            if hasattr(socket, name):
-                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEPALIVE_S)
+async def _keep_alive(event: str, info: dict[str, Any]) -> None:
+    """Have TCP probe each new connection, since a router forgets one on which a model thinks for minutes.
 
-
-async def _refusal(response: "httpx2.Response") -> ServerError:
-    async with aclosing(response):
-        await response.aread()
-    body: object = response.text.strip()
-    with suppress(ValueError, RecursionError):
-        body = json.loads(response.text)
-    return ServerError(body, response.status_code, response.headers)
+    A transport with these options would also do, but a client that is given one ignores the proxy variables.
+    """
+    if event == "connection.connect_tcp.complete":
+        connection = info["return_value"].get_extra_info("socket")
+        with suppress(OSError):
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name, value in _KEEPALIVE_OPTIONS.items():
+                if hasattr(socket, name):
+                    connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 @dataclass

@@ -229,10 +229,7 @@ class Checkpoints:
         if (floor := self.layout.floor()) > header.version and not self._was_first(header.version, plain, floor):
             return None
         with suppress(StoreError):  # It only speeds listing.
-            if may_have_place:
-                self.drop_place(header.version - 1)
-            if is_at_rest(state):
-                self._list_at_rest(header, state)
+            self._update_listing(header, state, may_have_place)
         is_early = _FIRST_FULL <= state.version < FULL_EVERY and state.version.bit_count() == 1
         if state.version % FULL_EVERY == 0 or is_early or not settings.incremental:
             loaded = LoadedState(state, link, _size_of(state))
@@ -241,21 +238,26 @@ class Checkpoints:
             return loaded
         return LoadedState(state, link, _size_of(state) if header.base else loaded.size_bytes + len(delta_json))
 
-    def _list_at_rest(self, header: Header, state: State) -> None:
-        """List the run by its place, unless a command waits in its inbox.
+    def _update_listing(self, header: Header, state: State, may_have_place: bool) -> None:
+        """Give a run at rest its place. The new key comes before the old ones go, so that a listing finds one."""
+        is_placed = is_at_rest(state) and not self._has_commands_for(state)
+        key = self.listing.put_place(header.summary, header.at_ms) if is_placed else ""
+        if may_have_place:
+            self.drop_place(header.version - 1, but=key)
+        if is_placed:
+            self.listing.drop_marks(up_to=header.version)
 
-        A sender marks the run as open after storing its command, so either it or this writer sees the other.
-        """
+    def _has_commands_for(self, state: State) -> bool:
+        """A sender marks the run as open after storing its command, so either it or this writer sees the other."""
         inbox = f"{self.layout.uid}/inbox/"
-        if all(key.removeprefix(inbox) in state.applied for key in self._store.keys(inbox)):
-            self.listing.rest_at(header.version, header.summary, header.at_ms)
+        return any(key.removeprefix(inbox) not in state.applied for key in self._store.keys(inbox))
 
-    def drop_place(self, version: int) -> None:
+    def drop_place(self, version: int, *, but: str = "") -> None:
         """Take the run from the place in the index that this version gave it, if any."""
         if not version:
             return
         for each in self.between(version - 1, version, broken=[]):
-            self.listing.drop_place(each.header.summary.state, each.header.at_ms)
+            self.listing.drop_place(each.header.summary.state, each.header.at_ms, but=but)
 
     def _was_first(self, version: int, plain: bytes, floor: int) -> bool:
         """Return whether this writer was the first to create a version that is now below the floor.

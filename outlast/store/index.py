@@ -9,6 +9,7 @@ A key only says where to look: the checkpoints say how the run stands. Every run
 one that a crash leaves behind costs a listing one more read.
 """
 
+import math
 from collections.abc import Iterator
 
 from outlast.core.lifecycle import ACTIVE, TERMINAL, RunState, state_of
@@ -91,19 +92,18 @@ class Listing:
     def open_at(self, version: int) -> None:
         self._store.create(f"{self._open}{version}", seal(b""))
 
-    def rest_at(self, version: int, summary: Summary, at_ms: int) -> None:
-        """List the run by its place, and delete its open marks up to `version`.
-
-        A mark for a later version stays: it belongs to whoever is setting the run going again.
-        """
+    def put_place(self, summary: Summary, at_ms: int) -> str:
+        """List the run as at rest, and return its key."""
         prefix = ASKING if summary.pending and not summary.assignment else WAITING
         key = (ENDED if summary.is_terminal else prefix) + place_of(self._run, summary.state, at_ms)
         self._store.create(key, seal(b""))
-        self._store.delete([key for key in self._store.keys(self._open) if int(key.rpartition("/")[2]) <= version])
+        return key
 
-    def drop_place(self, state: RunState, at_ms: int) -> None:
+    def drop_place(self, state: RunState, at_ms: int, *, but: str = "") -> None:
         prefixes = (ENDED,) if state in TERMINAL else (ASKING, WAITING)
-        self._store.delete([prefix + place_of(self._run, state, at_ms) for prefix in prefixes])
+        keys = [prefix + place_of(self._run, state, at_ms) for prefix in prefixes]
+        self._store.delete([key for key in keys if key != but])
 
-    def drop_marks(self) -> None:
-        self._store.delete(self._store.keys(self._open))
+    def drop_marks(self, up_to: float = math.inf) -> None:
+        """Delete the open marks up to a version. A later one belongs to whoever is setting the run going again."""
+        self._store.delete([key for key in self._store.keys(self._open) if int(key.rpartition("/")[2]) <= up_to])

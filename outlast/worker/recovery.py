@@ -101,7 +101,8 @@ async def recover(host: Host, others: Incarnations, temporal: Temporal, leftover
                 reported = await _reported_version(temporal, orphan.run)
                 run = await host.runs.open(orphan.run, orphan.uid)
                 if reported > run.journal.state.version and reported > (await run.journal.refresh()).version:
-                    continue  # The store has been put back. Temporal's retry has the report too, and parks the run.
+                    host.runs.lost_versions[orphan.uid] = reported
+                    continue  # The store has been put back. A command here, or Temporal's retry, parks the run.
                 await close_lost_steps(host, run, held_by(run, orphan.incarnations))
         except Exception as error:
             _log.warning("Run %s cannot be recovered. %s", orphan.run, error or "The store does not answer.")

@@ -73,10 +73,15 @@ async def test_a_fork_shares_images_and_leaves_the_run_as_it_is(world, client, s
 
 @pytest.mark.parametrize("damage", ["flipped", "lost"])
 async def test_a_run_whose_newest_checkpoint_is_damaged_parks_and_a_restore_repeats_no_write(world, client, damage):
-    world.agent_file([[script_call("append", line="paid", gate="go")], "Done."], tools=["append"])
+    script = [[script_call("append", line="paid", gate="go")], "Done."]
+    world.agent_file(script, tools=["append"], extra='[recovery]\nheartbeat_timeout = "2s"')
     worker = world.worker()
     run = (await client.send(world.name, "Pay.")).run
-    await world.until_line("paid")
+
+    async def has_reported():
+        return any("paid" in (each.tail or "") for each in (await run.status()).operations)
+
+    await until(has_reported)
     world.kill(worker)
     stored = await run._stored()
     key = stored.checkpoints.layout.incremental(receipt := stored.checkpoints.newest_version())

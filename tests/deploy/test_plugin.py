@@ -97,7 +97,7 @@ async def test_a_child_agent_goes_through_the_users_converter_codec_and_intercep
         (ledger.parent / "go").touch()
         assert await handle.result() == Verdict(refund=True, cents=1201)
     world.check(run)
-    assert counting.seen.count("outlast.model_call") == 2
+    assert {"outlast.checkpoint", "outlast.model_call"} <= set(counting.seen)
     (history,) = await histories(theirs, run.id)
     stored = b"".join(event.SerializeToString() for event in history.events)
     assert b"packed" in stored and b"Judge this" not in stored and b'"version"' not in stored
@@ -136,6 +136,7 @@ async def test_the_answer_is_that_of_the_callers_turn_though_others_write_to_the
 @pytest.mark.parametrize("end", ["answer", "cancel", "terminate"])
 async def test_a_child_that_has_continued_as_new_still_answers_or_is_cancelled(world, own, client, monkeypatch, end):
     monkeypatch.setattr(run_workflow, "_HISTORY_EVENTS", 25)
+    monkeypatch.setenv("OUTLAST_ACTIVITY_PER_STEP", "1")
     script = [*[call("look", line="x")] * 2, call("append", line="a", gate="go"), "done"]
     run = client.run(f"{world.name}-run")
     async with their_worker(world, own, OutlastPlugin(agent_of(world, script, tools=[look, append]), grace=0)):

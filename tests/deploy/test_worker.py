@@ -153,6 +153,7 @@ async def test_a_full_worker_leaves_steps_to_one_with_room_and_keeps_them_while_
 
 async def test_priority_reaches_every_execution_sub_agent_and_fork(world, client, own, serve, send, monkeypatch):
     monkeypatch.setattr(run_workflow, "_HISTORY_EVENTS", 20)
+    monkeypatch.setenv("OUTLAST_ACTIVITY_PER_STEP", "1")
     clerk = Agent(name="clerk", description="Looks.", model=ScriptedModel(["found", "again"]))
     await serve([call("look", line="x"), call("clerk", task="Find."), "one", "two"], tools=[look, clerk])
     turn = await send(priority=1, fairness_key=" acme ", fairness_weight=2)

@@ -146,8 +146,8 @@ async def test_an_activity_gives_up_its_slot_when_another_run_waits_for_one(worl
         await until(lambda: worker._engine.host.jobs.slots.waiting)
         world.open_gate("go")
         await asyncio.gather(first.result(), second.result())
+        ended = (await activities(client, first.run))[0][1]
 
-    ended = (await activities(client, first.run))[0][1]
     assert ended == ["append: line=first, gate=go", "reply 1"]
     assert world.events(second.run, "step.started")[0].at <= world.events(first.run, "step.started")[2].at
 

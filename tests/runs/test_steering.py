@@ -300,6 +300,7 @@ async def test_messages_that_race_closing_workflows_and_continue_as_new_are_each
     world, serve, send, workflow, monkeypatch
 ):
     monkeypatch.setattr("outlast.workflows.run._HISTORY_EVENTS", 25)
+    monkeypatch.setenv("OUTLAST_ACTIVITY_PER_STEP", "1")
     await serve(lambda request: call("look", line="a") if request.replies % 3 else "Done.", tools=[look])
     ids = [f"m{number}" for number in range(30)]
     for number, command_id in enumerate(ids):

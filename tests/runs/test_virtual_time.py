@@ -10,12 +10,14 @@ from types import SimpleNamespace
 import pytest
 
 from outlast import Agent, tool
+from outlast.activities import tool_call
 from outlast.activities.config import WorkerConfig
 from outlast.activities.host import Host
 from outlast.activities.runner import Delivery, run_commit, run_steps
 from outlast.core.commands import Send
 from outlast.core.cursor import Commit
 from outlast.core.record import RunRecord
+from outlast.errors import StoreError
 from outlast.models import ScriptedModel, call
 from outlast.store.runs import StoredRun
 from outlast.store.sqlite import SqliteStore
@@ -169,5 +171,51 @@ def test_an_activity_goes_on_for_about_a_second(simulate, tool_s, steps_by_activ
         assert await world.drive(world.worker(VirtualLiveness("first"))) == "complete"
         assert list(map(len, world.did)) == steps_by_activity
         assert {each.label for each in world.reports} == {f"fetch: page={page}" for page in range(6) if tool_s}
+
+    simulate(story)
+
+
+def two_calls(world):
+    """Give the world a reply with a slow read and a quick write."""
+
+    @tool(effect="read")
+    async def slow() -> str:
+        await asyncio.sleep(100)
+        return "read"
+
+    @tool(effect="write")
+    async def pay() -> str:
+        world.charges += 1
+        return "paid"
+
+    world.agent = Agent(name="a", model=ScriptedModel([[call("slow"), call("pay")], "Done."]), tools=[slow, pay])
+
+
+def test_a_heartbeat_has_the_version_of_a_write_that_ended_beside_a_slow_call(simulate):
+    async def story(world):
+        two_calls(world)
+        driving = asyncio.create_task(world.drive(world.worker(VirtualLiveness("first"))))
+        await asyncio.sleep(5)
+        assert world.charges == 1
+        assert world.reports[-1].version == StoredRun.open(world.store, "r").checkpoints.newest_version()
+        await driving
+
+    simulate(story)
+
+
+def test_a_call_that_fails_before_its_receipt_does_not_wait_for_a_slow_one_beside_it(simulate, monkeypatch):
+    async def fail(job):
+        raise StoreError("The disk is busy.")
+
+    async def story(world):
+        two_calls(world)
+        host, woken = world.worker(VirtualLiveness("first")), asyncio.Queue()
+        host.wake = woken.put
+        monkeypatch.setattr(tool_call, "obey_stops", fail)
+        driving = asyncio.create_task(world.drive(host))
+        assert await asyncio.wait_for(woken.get(), 1) == "r"
+        cursor = await run_commit(host, Delivery("r", world.system.now_ms(), 12, world.reports.extend), Commit(uid="u"))
+        assert [each.label for each in cursor.work] == ["slow, then maybe reply 2", "pay, then maybe reply 2"]
+        driving.cancel()
 
     simulate(story)

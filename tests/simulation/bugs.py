@@ -73,8 +73,8 @@ RACES = {
     "stale-lane-ends-open-steps": [
         Edit(
             run_lane.run_lane,
-            "    lane.has_begun = True\n",
-            "    lane.has_begun = True\n"
+            "    lane.run = run\n",
+            "    lane.run = run\n"
             "    if not steps:\n"
             "        claims = [each.claim for each in run.journal.state.steps.values() if each.claim]\n"
             "        await close_lost_steps(lane.host, run, {each.step: Reason.WORKER_LOST for each in claims})\n",

@@ -135,7 +135,8 @@ async def test_the_applications_provider_is_used_and_left_as_it_was(world, clien
     assert len({span.context.span_id for span in (step, turn, *later)}) == 4
 
 
-async def test_a_turn_that_continues_as_new_has_one_span(world, client, app):
+async def test_a_turn_that_continues_as_new_has_one_span(world, client, app, monkeypatch):
+    monkeypatch.setenv("OUTLAST_ACTIVITY_PER_STEP", "1")
     script = [*(call("look", line=str(number)) for number in range(110)), "Done."]
     run = await one_turn(world, client, scripted(world, script, look))
 

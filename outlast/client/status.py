@@ -18,7 +18,7 @@ from outlast.core.lifecycle import ACTIVE, TERMINAL, RunState, moves_by_itself
 from outlast.core.progress import Cause, Snapshot
 from outlast.core.record import RunRecord
 from outlast.core.settings import Taint
-from outlast.names import MEMO, UID_MEMO, WORKFLOW_TYPE
+from outlast.names import AGENT_MISSING, MEMO, UID_MEMO, WORKFLOW_TYPE
 from outlast.store.index import place_of
 from outlast.store.journal import now_ms
 from outlast.store.stored_status import StoredStatus
@@ -188,5 +188,9 @@ async def parked_because(description: WorkflowExecutionDescription | None, recor
             f"The open workflow {record.run} belongs to another store or program. Use another run id, or end it "
             f"with `temporal workflow terminate -w {record.run}` and resume this run."
         )
+    # A commit that has got past the problem and waits for a worker with the run's agent has not yet cleared the memo.
+    pending = description.raw_description.pending_activities
+    if any(each.last_failure.application_failure_info.type == AGENT_MISSING for each in pending):
+        return None
     shown = await _memo(description, MEMO, None)
     return shown.get("problem") if isinstance(shown, dict) else None

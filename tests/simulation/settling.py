@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections import Counter
 from contextlib import suppress
 
 from outlast import OutlastError
@@ -15,12 +16,13 @@ _CHECKPOINTS_TO_SETTLE = 20_000
 _MAX_QUIET_S = 330
 """A parent looks at its children every five minutes, in case a signal was lost."""
 _TIME_TO_MEND_S = 30
+_MAX_RESTORES = 50
 
 
 class Operator(Person):
     def __init__(self, world):
         super().__init__(world)
-        self._looked_well, self._was_busy = {}, {}
+        self._looked_well, self._was_busy, self._restores = {}, {}, Counter()
 
     async def see_runs_through(self):
         checks, started_s = self._checks, self.process.time()
@@ -82,6 +84,8 @@ class Operator(Person):
             await self._delete_after_its_forks(run)
         elif broken := re.search(r"`outlast restore (\S+) --to latest`", told["reason"]):
             self._world.say(f"{status.run} is {told['word']}, and the advice is {broken[0]}")
+            self._restores[broken[1]] += 1
+            self._checks.require(self._restores[broken[1]] <= _MAX_RESTORES, f"no restore mends {broken[1]}")
             await self.restore_to_latest(self.client.run(broken[1]))
         elif status.pending or status.state == "paused":
             self._check_waiting_is_free(status, quiet_s)

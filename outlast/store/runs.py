@@ -100,13 +100,19 @@ class StoredRun:
         found = ((key, sealed) for key in keys if (sealed := self.store.get([key])[0]) is not None)
         return next(found, (keys[0], None))
 
+    def _read_shared(self, *parts: str) -> bytes:
+        key, sealed = self.find_shared(*parts)
+        if sealed is None:
+            self.checkpoints.newest_version()  # This raises if the run has been deleted, which is no damage.
+        return unseal(key, sealed)
+
     def put_spec(self, spec: AgentSpec) -> None:
         self.store.create(self._key("spec", spec.digest), seal(spec.dump()))
 
     def spec(self, digest: str) -> AgentSpec:
         if digest == self.empty_spec.digest:
             return self.empty_spec
-        return AgentSpec.model_validate_json(unseal(*self.find_shared("spec", digest)))
+        return AgentSpec.model_validate_json(self._read_shared("spec", digest))
 
     @cached_property
     def empty_spec(self) -> AgentSpec:
@@ -122,7 +128,7 @@ class StoredRun:
         return any(self.store.keys(key, 1) == [key] for key in self.shared_keys("blob", name))
 
     def blob(self, name: str) -> bytes:
-        return unseal(*self.find_shared("blob", name))
+        return self._read_shared("blob", name)
 
     def by_reference(self, parts: Iterable[V]) -> tuple[V, ...]:
         """Return `parts` with the bytes of their images and files moved into blobs."""

@@ -13,7 +13,7 @@ from outlast.core.command_handlers import apply_command
 from outlast.core.commands import COMMAND_TYPES, Send
 from outlast.core.record import RunRecord
 from outlast.core.spec import AgentSpec, ModelSpec
-from outlast.errors import StoreError, UsageError
+from outlast.errors import DeletedRunError, StoreError, UsageError
 from outlast.store import index
 from outlast.store.journal import Journal
 from outlast.store.runs import StoredRun
@@ -165,6 +165,15 @@ async def test_a_run_has_one_key_however_often_it_ends_and_none_once_it_is_delet
 
     erase(write_tombstone(journal.stored))
     assert store.keys("open/") == store.keys("ended/") == []
+
+
+async def test_a_value_that_a_delete_has_removed_is_not_taken_for_damage(store):
+    await apply(journal := new_run(store, "r"), "send")
+    blob = journal.stored.put_blob(b"A picture.")
+    erase(write_tombstone(journal.stored))
+
+    with pytest.raises(DeletedRunError):
+        journal.stored.blob(blob)
 
 
 @pytest.mark.parametrize("is_sent_first", [True, False])

@@ -229,7 +229,8 @@ class Person:
             self._note_approval(run, request)
             answers = [self._acknowledged(run, method, request.id) for method in (run.approve, run.deny)]
             ends = await asyncio.gather(*answers, return_exceptions=True)
-            self._checks.require(any(ends), f"both answers to {request.id} of {run.id} were acknowledged")
+            is_one_refused = any(isinstance(each, BaseException) for each in ends)
+            self._checks.require(is_one_refused, f"both answers to {request.id} of {run.id} were acknowledged")
 
     def _note_approval(self, run, request):
         self._checks.runs[request.child or run.id].approved.add(request.call.rpartition("/")[2])

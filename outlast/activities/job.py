@@ -220,12 +220,13 @@ class Job:
                 return None
             end_step(change, self.ticket, result)
             advance(change)
-            self.has_news = not self.lane.place_next_steps(change, self)
+            self.has_news = not self.lane.place_next_steps(change, self, may_go_on=may_go_on)
             return change.base.head.tickets
 
         if self.host.observers.step_hook:
             self.host.observers.step_hook(self, True)
         self.tracker.phase = "storing"
+        may_go_on = await self.lane.may_go_on(self)
         if not self._may_change_files:
             self.tickets_before = await self.run.journal.transact(rule, self.tracker.waiting_on)
         else:

@@ -14,6 +14,7 @@ from outlast.activities.system import Stopwatch
 from outlast.core.change import Change
 from outlast.core.cursor import Cursor
 from outlast.core.lanes import MAX_WIDTH, keep_in_lane, share_new_lanes
+from outlast.errors import StoreError
 
 if TYPE_CHECKING:
     from outlast.activities.job import Job
@@ -42,14 +43,23 @@ class Lane:
     def trackers(self) -> list[ProgressTracker]:
         return [job.tracker for job in self.jobs.values()] or [self.tracker]
 
-    def place_next_steps(self, change: Change, ended: "Job") -> bool:
+    async def may_go_on(self, ended: "Job") -> bool:
+        """Return whether steps may follow a job's in this lane. A command that was sent meanwhile comes first."""
+        if self.host.config.activity_per_step or (len(self.jobs) == 1 and not self._is_young(ended)):
+            return False
+        try:
+            return not await self.host.system.call_store(ended.run.stored.has_commands)
+        except StoreError:
+            return False
+
+    def place_next_steps(self, change: Change, ended: "Job", *, may_go_on: bool) -> bool:
         """Choose the lanes of the steps that follow a job's. Return whether the workflow needs to hear nothing."""
         slots = self.host.jobs.slots
         may_share = not (self.host.config.activity_per_step or slots.has_line.is_set())
         others = sum(job is not ended and job.ticket in change.state.steps for job in self.jobs.values())
         is_wanted = self.activities and not (self.host.jobs.draining or self.errors or ended.halted.done())
         room = 0
-        if may_share and is_wanted and (others or self._is_young(ended)):
+        if may_go_on and may_share and is_wanted and (others or self._is_young(ended)):
             room = min(MAX_WIDTH - others, slots.count - slots.taken + 1)  # The job is about to free its own slot.
         if keep_in_lane(change, self.number, room):
             return True

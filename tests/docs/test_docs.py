@@ -28,7 +28,7 @@ from tests.docs.scenes import SCENES
 
 # A page, words in one of its blocks, and why that block is not checked as its kind is.
 EXEMPT = {
-    ("architecture.md", "one activity a step"): "A diagram.",
+    ("architecture.md", "one activity a lane"): "A diagram.",
     ("architecture.md", "stateDiagram-v2"): "A diagram, which test_architecture.py compares with the lifecycle.",
     ("quickstart.md", "pip install"): "Not run, only parsed: `./dev` installs the package for the tests.",
 }

@@ -72,6 +72,35 @@ async def test_a_wait_and_a_change_of_stage_end_an_activity(world, client, serve
     assert did == [["reply 1"], ["reply 2"], ["append: line=a", "reply 3"]]
 
 
+async def test_a_pause_during_a_quick_step_lets_no_other_start(world, serve, send):
+    @tool(effect="read")
+    async def pause() -> None:
+        await run.pause()
+
+    run = (await send()).run
+    await serve([call("pause"), "Done."], tools=[pause])
+
+    assert (await run.wait()).state == "paused"
+    assert world.ends(run) == ["model completed", "pause completed"]
+
+
+async def test_a_message_sent_during_a_quick_step_is_in_the_next_request(world, serve, send):
+    @tool(effect="read")
+    async def speak() -> None:
+        await turn.run.send("Stop there.")
+
+    def reply(request):
+        if not request.replies:
+            return call("speak")
+        return "Stopped." if "Stop there." in str(request.messages) else call("append", line="too late")
+
+    turn = await send()
+    await serve(reply, tools=[speak, append])
+
+    assert await turn.result() == "Stopped."
+    assert world.lines() == []
+
+
 async def test_one_setting_gives_each_step_an_activity(world, client, serve, send, monkeypatch):
     monkeypatch.setenv("OUTLAST_ACTIVITY_PER_STEP", "Yes")
     await serve(SCRIPT, tools=[append, look])

@@ -38,7 +38,8 @@ def told(world, error, *, is_whole):
 def _pending_activities(world):
     return [
         f"Still pending for {execution.run}: `{each.request.summary}`, attempt {each.attempt}. "
-        f"{each.failure[1] if each.failure else ''} {[r.active_lock for r in each.reports if r.active_lock] or ''}".strip()
+        f"{each.failure[1] if each.failure else ''} "
+        f"{[report.active_lock for report in each.reports if report.active_lock] or ''}".strip()
         for execution in world.temporal.executions.values()
         for each in (execution.activities.values() if execution.is_open else ())
     ]

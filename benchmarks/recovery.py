@@ -19,7 +19,8 @@ QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 async def restart_once(world: World, run: str, rounds: int) -> tuple[float, float]:
     """Seconds from the start of `outlast run`, and of `outlast resume` after a SIGKILL, to a model request."""
-    with MockModel([*[call("look", line="a")] * rounds, Tries(Step("one two", block_after=1), "Done.")]) as mock:
+    looks = [call("look", line=str(number)) for number in range(rounds)]
+    with MockModel([*looks, Tries(Step("one two", block_after=1), "Done.")]) as mock:
         agent, outlast = world.agent_file(mock.spec("openai"), tools=["look"]), (sys.executable, "-m", "outlast")
         started = time.monotonic()
         first = world.spawn(*outlast, "run", agent, "Go.", "--id", run, **QUIET)
@@ -85,7 +86,7 @@ async def interrupt_s(world: World) -> float:
 
 async def measure(world: World, count: int) -> None:
     rows = []
-    for rounds in (0, 80):  # The second is the longest history that a worker may have to replay.
+    for rounds in (0, 80):
         pairs = [await restart_once(world, f"restart-{rounds}-{number}", rounds) for number in range(3)]
         cold_s, again_s = (statistics.median(each) for each in zip(*pairs, strict=True))
         figure = f"{again_s:.2f} s, against {cold_s:.2f} s: {again_s - cold_s:+.2f} s"

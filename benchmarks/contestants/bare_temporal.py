@@ -2,12 +2,26 @@
 
 import asyncio
 import os
+from datetime import timedelta
 
+from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from benchmarks.contestants import compete
-from benchmarks.floor import Floor, empty
+
+
+@activity.defn
+async def empty() -> None:
+    pass
+
+
+@workflow.defn
+class Floor:
+    @workflow.run
+    async def run(self, rounds: int) -> None:
+        for _ in range(2 * rounds):
+            await workflow.execute_activity(empty, start_to_close_timeout=timedelta(minutes=1))
 
 
 async def main() -> None:

@@ -168,6 +168,8 @@ class Server:
                 return
             if then.timeout_s:
                 execution.timer = self._process.call_later(then.timeout_s, self._fire_timer, execution)
+        if scheduler.cursor.wake_at_ms and not (execution.activities or execution.problem):
+            self._world.checks.require(execution.deadline, f"{execution.run} has a deadline and no timer")
         if self._random.random() < 0.1:
             wanted = [each for each in execution.activities.values() if not each.is_abandoned]
             pending = [(each.request, each.is_cancel_requested) for each in wanted]

@@ -11,6 +11,7 @@ from outlast.core.assignment import FIRST_MESSAGE
 from outlast.core.change import Change, text_entry
 from outlast.core.content import text_of
 from outlast.core.reasons import Reason
+from outlast.core.record import RunRecord
 from outlast.core.regions import put
 from outlast.core.settings import Taint
 from outlast.core.shares import Pool
@@ -103,14 +104,20 @@ def _start_items(change: Change, progress: FanOutProgress, spec: FanOut) -> None
         progress.started += 1
 
 
-def task_of(state: State, child: Child, spec: FanOut) -> str:
-    item = state.regions[ITEMS][child.item]
-    text = item.message.text
+def earlier_effects_of(record: RunRecord, state: State, child: Child) -> str:
+    """Return what other agents have done of an item, or of the whole task of the run that fans out."""
+    earlier = state.regions[ITEMS][child.item].child
+    reports = (record.parent.earlier_effects if record.parent else "", earlier.report if earlier else "")
+    return "\n".join(filter(None, reports))
+
+
+def task_of(record: RunRecord, state: State, child: Child, spec: FanOut) -> str:
+    text = state.regions[ITEMS][child.item].message.text
     task = spec.prompt.replace("{item}", text) if "{item}" in spec.prompt else f"{spec.prompt}\n\n{text}"
     if child.message != FIRST_MESSAGE:
         return f"{task}\n\n{_GO_ON}"
-    if item.child and item.child.report:
-        return f"{task}\n\n[Another agent began this task. Repeat nothing that is done.]\n{item.child.report}"
+    if report := earlier_effects_of(record, state, child):
+        return f"{task}\n\n[Another agent began this task. Repeat nothing that is done.]\n{report}"
     return task
 
 

@@ -17,6 +17,8 @@ class Parent(Value):
     """The names of the agents above it, from the one that a worker serves."""
     depth_left: int
     taint: Taint = "public"
+    earlier_effects: str = ""
+    """What other agents had already done of its task, in words. Its own fan-outs' children are told of them too."""
     tokens_left: int | None = None
     """With the next three, the limits of a child that format 1 stored. Later ones get a share in their message."""
     cost_left_usd: float | None = None

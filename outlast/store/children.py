@@ -109,6 +109,9 @@ def _deliver(parent: StoredRun, state: State, child_id: str) -> ChildNotice:
     is_new = stored.checkpoints.newest_version() == 0
     if not child.is_created:
         inherited = {name: getattr(parent.record, name) for name in _INHERITED + _PRIORITY}
+        if child.record.parent and child_id not in state.calls:
+            earlier = fan_out.earlier_effects_of(parent.record, state, child)
+            inherited["parent"] = child.record.parent.model_copy(update={"earlier_effects": earlier})
         StoredRun.create(parent.store, child.record.model_copy(update=inherited))
         task = _task_of(parent, state, child_id)
         stored.put_command(Send(id=child.message, by=parent.record.run, text=task, ceiling=child.ceiling))
@@ -123,7 +126,7 @@ def _task_of(parent: StoredRun, state: State, child_id: str) -> str:
     assert state.head.turn is not None
     spec = parent.spec(state.head.turn.spec).stage(state.head.position.stage).fan_out
     assert spec is not None
-    return fan_out.task_of(state, state.children[child_id], spec)
+    return fan_out.task_of(parent.record, state, state.children[child_id], spec)
 
 
 def note_handed_over(change: Change, state: State) -> None:

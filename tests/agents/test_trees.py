@@ -54,6 +54,26 @@ async def test_an_item_that_was_cut_short_goes_on_with_its_own_child(world, serv
     world.check(turn.run)
 
 
+async def test_the_fan_out_of_a_child_that_replaces_another_is_told_what_that_one_did(world, client, serve, send):
+    def pays_unless_told(request):
+        if "line=a, gate=go (it is not known" in request.messages[0].text:
+            return "It may be paid already."
+        return "Paid." if request.replies else call("append", line="a", gate="go")
+
+    middle = helper(["Merged."], "middle", stages=fan_out_of(helper(pays_unless_told, tools=[append]), "a"))
+    await serve(["Done."], stages=fan_out_of(middle, "x"))
+    run = (await send()).run
+    await world.until_line("a")
+    await run.interrupt()
+    await until_state(run, "interrupted")
+
+    fork = client.run((await run.fork("latest")).run)
+    world.open_gate("go")
+
+    assert await (await fork.send("Go on.")).result() == "Done."
+    assert world.lines() == ["a"]
+
+
 async def test_a_parent_is_told_of_its_interrupted_childs_writes(world, serve, send):
     script = [call("append", line="rent"), call("append", line="gas", gate="never")]
     await serve(delegate, tools=[helper(script, tools=[append])])

@@ -207,6 +207,7 @@ class Checks:
                 log.approved.add(event.call)
             case "run.restored":
                 if event.restored.origin:
+                    world.ledger.copy_finished(event.restored.origin, run)
                     log.tasks += self.runs[event.restored.origin].tasks
                     log.paths |= self.runs[event.restored.origin].paths
                 log.open_children.clear()

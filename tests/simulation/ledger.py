@@ -51,8 +51,11 @@ class Ledger:
         for tree, path in list(self.effects):
             if tree == origin:
                 self.effects[fork, path] = 1
-        self.finished |= {(fork, path) for tree, path in self.finished if tree == origin}
         self._chosen_repeats[fork] = list(self._chosen_repeats.get(origin, ()))
+
+    def copy_finished(self, origin, fork):
+        """A fork takes the results of the items that have ended by the time that a worker makes it."""
+        self.finished |= {(fork, path) for tree, path in self.finished if tree == origin}
 
     def unchosen_repeats(self, run, path):
         chosen = sum(is_under(path, each) for each in self._chosen_repeats.get(top_run(run), ()))

@@ -79,7 +79,8 @@ class Person:
         if (
             self._random.random() < 0.03 and self._checks.runs[run.id].events
         ):  # Only a new run may have a history, so this fails.
-            await self.client.send("top", "Hello.", run=run.id, history=[{"role": "user", "content": "Hello."}])
+            history = [{"role": "user", "content": "Hello."}]
+            await self.client.send("top", "Hello.", run=run.id, history=history, task_queue=QUEUE)
         attachments = [image] if self._random.random() < 0.15 else []
         await self._acknowledged(run, run.send, self._world.new_task(), attachments=attachments)
 

@@ -96,7 +96,7 @@ RACES = {
 TREES = {
     "item-goes-to-new-child": [
         Edit(fan_out._start_items, "earlier = item.child", "earlier = None"),
-        Edit(fan_out.task_of, "if item.child and item.child.report:", "if False:"),
+        Edit(fan_out.task_of, "if report := earlier_effects_of(record, state, child):", "if report := None:"),
     ],
     "restore-drops-items-at-work": [Edit(restore._close_open_items, '10_000)}]")', '10_000)}]", is_done=True)')],
     "child-writes-after-cancel": [Edit(stops.obey_stops, "await _wait_for_stops_from_above(job)", "pass")],

@@ -78,7 +78,7 @@ class JobTable:
         return self._next_s(began_s, last_s, is_busy=len(self._lanes) > _BUSY_RUNS)
 
     def next_partial_s(self, began_s: float, last_s: float) -> float:
-        """Return the same for a step's partial output, which costs nothing unless there is some."""
+        """Return when a step's partial output is next to be stored. That costs nothing unless there is some."""
         return self._next_s(began_s, last_s, is_busy=len(self._lanes) > _RUNS_PER_SECOND_OF_INTERVAL)
 
     def _next_s(self, began_s: float, last_s: float, *, is_busy: bool) -> float:

@@ -44,7 +44,10 @@ class Lane:
         return [job.tracker for job in self.jobs.values()] or [self.tracker]
 
     async def may_go_on(self, ended: "Job") -> bool:
-        """Return whether steps may follow a job's in this lane. A command that was sent meanwhile comes first."""
+        """Return whether steps may follow a job's in this lane. A command that was sent meanwhile comes first.
+
+        The inbox is not read where `place_next_steps` would end the lane anyway.
+        """
         if self.host.config.activity_per_step or (len(self.jobs) == 1 and not self._is_young(ended)):
             return False
         try:

@@ -248,7 +248,10 @@ class Checkpoints:
             self.listing.drop_marks(up_to=header.version)
 
     def _has_commands_for(self, state: State) -> bool:
-        """A sender marks the run as open after storing its command, so either it or this writer sees the other."""
+        """Return whether the inbox holds a command that `state` has not applied.
+
+        A sender marks the run as open after storing its command, so either it or this writer sees the other.
+        """
         inbox = f"{self.layout.uid}/inbox/"
         return any(key.removeprefix(inbox) not in state.applied for key in self._store.keys(inbox))
 

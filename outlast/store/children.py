@@ -109,7 +109,7 @@ def _deliver(parent: StoredRun, state: State, child_id: str) -> ChildNotice:
     is_new = stored.checkpoints.newest_version() == 0
     if not child.is_created:
         inherited = {name: getattr(parent.record, name) for name in _INHERITED + _PRIORITY}
-        if child.record.parent and child_id not in state.calls:
+        if child.record.parent and child_id not in state.calls:  # It works on an item of a fan-out.
             earlier = fan_out.earlier_effects_of(parent.record, state, child)
             inherited["parent"] = child.record.parent.model_copy(update={"earlier_effects": earlier})
         StoredRun.create(parent.store, child.record.model_copy(update=inherited))

@@ -40,6 +40,7 @@ _lock = threading.RLock()  # A reader that is garbage-collected may leave while 
 _readers: dict[str, tuple[Reader, ...]] = {}
 _streams: dict[tuple[str, str], Callable[[], str]] = {}
 _in_hand: Counter[str] = Counter()
+"""By a run's uid: how many of its lanes this process is carrying out."""
 
 
 @contextmanager

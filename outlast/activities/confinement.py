@@ -10,6 +10,7 @@ from outlast.core.record import RunRecord
 from outlast.core.text import one_line
 from outlast.core.turn import Stop
 from outlast.errors import UsageError
+from outlast.home import home
 from outlast.paths import confine
 from outlast.starting_folder import starting_folder
 
@@ -23,6 +24,8 @@ def workspace_of(record: RunRecord, root: Path | None) -> Path:
 
     Links are followed anew each time, since a tool may have made one since the last step.
     """
+    if root is None and record.keeps_apart and not record.workspace:
+        root = home() / "workspaces"
     if root is None:
         return Path(record.workspace) if record.workspace else starting_folder()
     with suppress(OSError):

@@ -51,8 +51,8 @@ def _store_large(run: OpenRun, text: str, content: Sequence[Content], is_error: 
         else:
             left_out = f"[{part.media_type} of {len(part.data):,} bytes left out: a result may hold 64 MiB]"
             kept.append(Text(text=left_out))
-    is_cut = len(text) > SHOWN_CHARS
-    if is_cut:
+    name = ""
+    if len(text) > SHOWN_CHARS:
         data = text.encode()
         if len(data) > MAX_OUTPUT_BYTES:
             text = data[:MAX_OUTPUT_BYTES].decode(errors="ignore") + f"\n[cut at {MAX_OUTPUT_BYTES // MIB} MiB]"
@@ -62,7 +62,7 @@ def _store_large(run: OpenRun, text: str, content: Sequence[Content], is_error: 
         gap = f'{len(text) - 2 * half:,} characters left out: read_output(id="{name}", offset={half})'
         text = f"{text[:half]}\n[… {gap} …]\n{text[-half:]}"
     parts = [Text(text=text), *kept] if text else kept
-    return Outcome(content=run.stored.by_reference(parts), is_error=is_error, is_cut=is_cut)
+    return Outcome(content=run.stored.by_reference(parts), is_error=is_error, blob=name)
 
 
 @tool(effect="read")

@@ -36,4 +36,4 @@ async def _with_result_stored(run: OpenRun, command: Complete, waiting: Waiting)
     if problem:
         return Malformed(id=command.id, type=command.type, problem=problem)
     outcome = await store_outcome(run, [Text(text=command.result)], waiting, is_error=command.failed)
-    return command.model_copy(update={"result": outcome.shown()["output"], "is_cut": outcome.is_cut})
+    return command.model_copy(update={"result": outcome.shown()["output"], "blob": outcome.blob})

@@ -7,7 +7,7 @@ from outlast.activities.files import restore_files
 from outlast.activities.host import Host
 from outlast.activities.open_run import MissingAgentError, OpenRun
 from outlast.activities.progress_tracker import ProgressTracker
-from outlast.checkpoints.later_writes import read_since
+from outlast.checkpoints.later_writes import read_since, undone_by
 from outlast.checkpoints.own_changes import unrecorded_changes
 from outlast.checkpoints.repair import interrupt_children, plan_repair
 from outlast.checkpoints.targets import files_at, hold_target, source_of
@@ -69,9 +69,11 @@ async def finish(host: Host, run: OpenRun, tracker: ProgressTracker) -> None:
     except (UsageError, BrokenError, SnapshotError) as error:
         await _store(run, command, partial(abandon_restore, reason=str(error).rstrip(".")), tracker)
     else:
-        await _store(
-            run, command, partial(finish_restore, source=source, since=since, files=files, snapshot=snapshot), tracker
-        )
+        if files and command.id != FORK:
+            since.undone = undone_by(since.writes, {*files.written_files, *files.removed_files})
+        workspace = clean(str(host.workspace(run.record))) if files else ""
+        rule = partial(finish_restore, source=source, since=since, files=files, snapshot=snapshot, workspace=workspace)
+        await _store(run, command, rule, tracker)
 
 
 async def _store(run: OpenRun, command: Restore, rule: Callable[[Change], None], tracker: ProgressTracker) -> None:

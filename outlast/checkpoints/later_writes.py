@@ -1,7 +1,11 @@
 """Reading what a run did after one of its checkpoints."""
 
+import posixpath
 import re
+from collections.abc import Collection, Iterable
+from pathlib import PurePosixPath
 
+from outlast.checkpoints.moments import events_back
 from outlast.checkpoints.references import children_of
 from outlast.core.delta import Delta
 from outlast.core.events import Event, InputResolved, OutcomeLate, StepEnded, StepStarted, Write
@@ -13,31 +17,69 @@ from outlast.core.state import State
 from outlast.store.runs import StoredRun
 
 _SETTLED = {"done": "completed", "failed": "failed"}
+_FILE_TOOLS = ("write_file", "edit_file")
+
+
+class LaterWrites:
+    """The writes whose effects a checkpoint does not hold: those under way at it, and those that it is then given."""
+
+    def __init__(self, stored: StoredRun, version: int, *, has_harness: bool) -> None:
+        self._writes: dict[str, Write] = {}
+        round_so_far = []
+        for at, event in events_back(stored, version):
+            # A model is not asked while a call is open, but a harness may reply at any time.
+            is_reply = event.type == "step.ended" and event.kind == "model_call" and not has_harness
+            if is_reply or event.type in ("turn.started", "turn.ended", "run.restored"):
+                break
+            round_so_far.append((event, at))
+        for event, at in reversed(round_so_far):
+            self.take(event, at)
+        self.known_calls = {getattr(event, "call", None) for event, _ in round_so_far}
+        """The calls of the checkpoint's last reply that had begun, or been asked about."""
+        self._writes = {call: write for call, write in self._writes.items() if write.status == "uncertain"}
+
+    def take(self, event: Event, version: int) -> None:
+        if not isinstance(event, StepStarted | StepEnded | InputResolved | OutcomeLate):
+            return
+        call = event.call or ""
+        if event.type == "step.started" and event.effect in ("write", "idempotent"):
+            named = {"call": call, "tool": event.tool, "arguments": event.arguments or {}, "child": event.child}
+            self._writes[call] = Write.model_validate(named | {"status": "uncertain", "version": version})
+        elif call in self._writes and (status := _status_at(event)):
+            self._writes[call] = self._writes[call].model_copy(update={"status": status})
+
+    def writes(self) -> list[Write]:
+        return list(self._writes.values())
+
+
+def undone_by(writes: Iterable[Write], changed: Collection[str]) -> set[str]:
+    """Return the calls that did nothing but write one of the files that a restore has `changed`."""
+    found = set()
+    for each in writes:
+        if each.tool in _FILE_TOOLS and isinstance(each.arguments, dict):
+            path = PurePosixPath(posixpath.normpath(str(each.arguments.get("path"))))
+            # The workspace's own path is not known here, so any end of an absolute path may be the relative one.
+            starts = range(1, len(path.parts)) if path.is_absolute() else [0]
+            if any("/".join(path.parts[start:]) in changed for start in starts):
+                found.add(each.call)
+    return found
 
 
 def read_since(stored: StoredRun, state: State, last: int) -> Since:
     """Collect the writes, results and taints of the checkpoints after `state`, up to version `last`."""
-    since = Since()
-    writes: dict[str, Write] = {}
+    since, later = Since(), LaterWrites(stored, state.version, has_harness=state.has_harness)
     awaited = {*state.calls, *state.children}
     for each in stored.checkpoints.between(state.version, last, since.damaged):
         if awaited:
             _take_results(since, awaited, Delta.model_validate_json(each.delta_json))
         since.shown = highest(since.shown, each.header.summary.taint)
         for event in each.events(stored.record):
-            if not isinstance(event, StepStarted | StepEnded | InputResolved | OutcomeLate):
-                continue
-            call = event.call or ""
-            if event.type == "step.ended" and call in awaited and call not in state.calls:
+            later.take(event, each.header.version)
+            if event.type == "step.ended" and (call := event.call or "") in awaited and call not in state.calls:
                 awaited.remove(call)
                 if event.reason != Reason.DAMAGED:
                     since.items[call] = event
-            if event.type == "step.started" and event.effect in ("write", "idempotent"):
-                named = {"call": call, "tool": event.tool, "arguments": event.arguments or {}}
-                writes[call] = Write.model_validate(named | {"status": "uncertain", "version": each.header.version})
-            elif call in writes and (status := _status_at(event)):
-                writes[call] = writes[call].model_copy(update={"status": status})
-    since.writes = list(writes.values())
+    since.writes = later.writes()
     if since.damaged and state.head.turn and state.head.turn.visit.fan:
         since.items_begun = _items_begun(stored, state.version)
     return since

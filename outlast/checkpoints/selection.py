@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterator
 from datetime import datetime
 
+from outlast.checkpoints.moments import version_before
 from outlast.core.text import one_line
 from outlast.errors import UsageError
 from outlast.store.checkpoint import Checkpoint
 from outlast.store.envelope import BrokenError
 from outlast.store.runs import StoredRun
 
-_FORMS = "latest, fullest, N, specific:N, turn:N or timestamp:2026-01-31T14:30"
+_FORMS = "latest, fullest, N, specific:N, turn:N, before:CALL or timestamp:2026-01-31T14:30"
 
 
 def choose(stored: StoredRun, spec: int | str) -> int:
@@ -30,6 +31,8 @@ def choose(stored: StoredRun, spec: int | str) -> int:
         version = max(distances, default=(0, newest))[1]
     elif kind == "turn" and re.fullmatch(r"[0-9]{1,9}", value):
         version = _end_of_turn(stored, int(value))
+    elif kind == "before" and re.fullmatch(r"[0-9]{1,15}|[a-z][\w-]{1,200}", value := value.lower()):
+        version = version_before(stored, value)
     elif kind == "specific" and re.fullmatch(r"[0-9]{1,9}", value):
         version = int(value)
     elif not value and re.fullmatch(r"[0-9]{1,9}", kind):

@@ -99,7 +99,7 @@ class Difference(Result):
     regions: tuple[RegionChange, ...]
     files: dict[str, Literal["added", "changed", "removed"]]
     writes: tuple[Write, ...]
-    """Dispatched between the two."""
+    """Dispatched between the two, or under way at the first."""
 
 
 def show(stored: StoredRun, version: int, *, whole: bool = True) -> Shown:

@@ -5,6 +5,7 @@ from outlast.checkpoints.selection import choose, pruned
 from outlast.core.commands import Restore, WhichFiles
 from outlast.core.restore import FORK
 from outlast.errors import UsageError
+from outlast.snapshots.packs import prefix_of
 from outlast.store.runs import StoredRun
 
 _FIRST_SNAPSHOT_WITHIN = 8
@@ -56,6 +57,10 @@ def hold_target(stored: StoredRun, command: Restore) -> int:
         source.checkpoints.newest_version()
         raise pruned(source, version)
     return version
+
+
+def has_snapshots(stored: StoredRun) -> bool:
+    return bool(stored.store.keys(prefix_of(stored.record.uid), 1))
 
 
 def files_at(stored: StoredRun, version: int) -> str:

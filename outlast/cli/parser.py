@@ -12,7 +12,7 @@ from outlast.default_models import GPT
 
 _ONLINE = "also ask each model's provider whether it has the model, and until when"
 _AGENT = "an agent file: agent.toml, agent.py or agent.py:name"
-_SPEC = "N, latest, fullest, turn:N, timestamp:ISO or interactive"
+_SPEC = "N, latest, fullest, turn:N, before:CALL, timestamp:ISO or interactive"
 _FOOTER = """\
 `outlast COMMAND --help` lists a command's options. New here? Try `outlast demo`, then `outlast init`.
 Exit status: 0 done, 1 failed, 2 bad usage or input, 3 the run needs an answer, 130 Ctrl-C."""
@@ -77,7 +77,10 @@ class _Command(argparse.ArgumentParser):
 
     def filters(self) -> "_Command":
         self.flag("-a --all", "ended runs too")
-        self.add("--state", "only runs in this state; repeatable", "STATE", action="append", default=[])
+        self.add("--state", "only runs in this state or health, or `trouble`", "STATE", action="append", default=[])
+        self.add("--search", "find any run by parts of its id, agent, labels or health", "WORDS", default="")
+        self.add("--since", "only runs that last changed after this time, or since this long ago", "TIME")
+        self.add("--before", "only runs that last changed before it", "TIME")
         return self.add("--agent", "only this agent's runs", "NAME").labels("only runs with this label").json()
 
 
@@ -186,7 +189,9 @@ def _commands() -> dict[str, dict[str, _Command]]:
     each.flag("--full", "cut nothing short").json()
     command("The past", "restore", "restore", "Take a run back to a checkpoint, and pause it there.").restore_options()
     each = command("The past", "fork", "restore", "Begin a new run from a checkpoint, paused.").restore_options()
-    each.add("--id", "the new run's id", "ID").add("--workspace", "its folder (default: the run's own)", "DIR")
+    each.add("--id", "the new run's id", "ID").add(
+        "--workspace", "its folder (default: new with snapshots, else the run's)", "DIR"
+    )
     each = command("The past", "verify", "storage", "Check all that a run has stored, and name what is damaged.").run()
     each.add("--at", "check only this checkpoint and what it needs", "SPEC").json()
     each = command("The past", "prune", "storage", "Give up old checkpoints to free space.").run()

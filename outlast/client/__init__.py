@@ -4,12 +4,18 @@ The command line and the HTTP API are built on it alone, so it also exports the 
 """
 
 from outlast.checkpoints.checkpoint_list import CheckpointInfo
+from outlast.checkpoints.moments import Moment
+from outlast.checkpoints.preview import Preview
 from outlast.checkpoints.show import Difference, Shown, ShownEntry, TaskStatus
 from outlast.checkpoints.state_cache import StateCache
 from outlast.client.client import Client
+from outlast.client.fates import CommandFate, RequestFate
 from outlast.client.handle import Backlog
+from outlast.client.inbox import Inbox
 from outlast.client.restore import PendingRestore
 from outlast.client.run import Run, Turn
+from outlast.client.run_filter import RunFilters
+from outlast.client.run_list import Counts
 from outlast.client.sources import Source
 from outlast.client.start import NewRun, RunExistsError
 from outlast.client.status import Status
@@ -20,11 +26,18 @@ __all__ = [
     "Backlog",
     "CheckpointInfo",
     "Client",
+    "CommandFate",
+    "Counts",
     "Difference",
+    "Inbox",
+    "Moment",
     "NewRun",
     "PendingRestore",
+    "Preview",
+    "RequestFate",
     "Run",
     "RunExistsError",
+    "RunFilters",
     "RunState",
     "Shown",
     "ShownEntry",

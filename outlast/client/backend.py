@@ -40,21 +40,7 @@ class Backend:
 
     async def signal(self, record: RunRecord, name: str, command_id: str = "") -> None:
         """Tell the run's workflow to look in the store, starting it if it is not open."""
-        connection = await self.connection()
-        with connection.explained(f"The command is stored, and `outlast resume {record.run}` has it applied."):
-            await connection.temporal.start_workflow(
-                WORKFLOW_TYPE,
-                {"uid": record.uid},
-                id=record.run,
-                task_queue=record.task_queue,
-                memo={UID_MEMO: record.uid},
-                task_timeout=timedelta(seconds=WORKFLOW_TASK_TIMEOUT_S),
-                priority=priority_of(record),
-                start_signal=name,
-                start_signal_args=[{"id": command_id, "stored": True}],
-                static_summary=f"Agent `{record.agent}`",
-                rpc_timeout=RPC_TIMEOUT,
-            )
+        await signal_with_start(await self.connection(), record, name, command_id)
 
     async def describe(self, run: str) -> WorkflowExecutionDescription | None:
         """Return Temporal's description of the run's workflow, or None if it has none or has forgotten it."""
@@ -66,3 +52,20 @@ class Backend:
                 if error.status != RPCStatusCode.NOT_FOUND or error.message.lower().startswith("namespace"):
                     raise
                 return None
+
+
+async def signal_with_start(connection: Connection, record: RunRecord, name: str, command_id: str = "") -> None:
+    with connection.explained("The command is stored, and a worker applies it once Temporal is back."):
+        await connection.temporal.start_workflow(
+            WORKFLOW_TYPE,
+            {"uid": record.uid},
+            id=record.run,
+            task_queue=record.task_queue,
+            memo={UID_MEMO: record.uid},
+            task_timeout=timedelta(seconds=WORKFLOW_TASK_TIMEOUT_S),
+            priority=priority_of(record),
+            start_signal=name,
+            start_signal_args=[{"id": command_id, "stored": True}],
+            static_summary=f"Agent `{record.agent}`",
+            rpc_timeout=RPC_TIMEOUT,
+        )

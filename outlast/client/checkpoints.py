@@ -7,6 +7,8 @@ from typing import Any
 
 from outlast.checkpoints.checkpoint_list import CheckpointInfo, list_checkpoints, space
 from outlast.checkpoints.export import export_run
+from outlast.checkpoints.moments import Moment, list_moments
+from outlast.checkpoints.preview import Preview, preview
 from outlast.checkpoints.prune import Pruned, prune
 from outlast.checkpoints.selection import choose
 from outlast.checkpoints.show import Difference, Shown, diff, show, show_state
@@ -24,14 +26,23 @@ from outlast.store.base import off_loop
 class CheckpointMethods(Handle):
     """The part of `Run` that deals with checkpoints.
 
-    A checkpoint is named by its version, or as `latest`, `fullest`, `turn:N` or `timestamp:ISO`.
+    A checkpoint is named by its version, or as `latest`, `fullest`, `turn:N`, `before:CALL` or `timestamp:ISO`.
     """
 
     async def checkpoints(self, *, before: int | None = None, limit: int | None = None) -> list[CheckpointInfo]:
         """List the restorable checkpoints, oldest first. With `limit`, only that many of the newest below `before`."""
-        if any(each is not None and (type(each) is not int or each < 1) for each in (before, limit)):
-            raise UsageError("`before` and `limit` must be whole numbers from 1.")
+        _check_page(before, limit)
         return await off_loop(list_checkpoints, await self._stored(), before, limit)
+
+    async def moments(self, *, before: int | None = None, limit: int | None = None) -> list[Moment]:
+        """List the checkpoints just before each call, message and restore, and at each turn's end, in the same way."""
+        _check_page(before, limit)
+        return await off_loop(list_moments, await self._stored(), before, limit)
+
+    async def preview(self, to: int | str) -> Preview:
+        """Return what a restore would undo and what it would not, with and without files."""
+        stored = await self._stored()
+        return await off_loop(lambda: preview(stored, choose(stored, to)))
 
     async def checkpoint_space(self) -> tuple[int, int]:
         """Return the bytes that the checkpoints take, and an estimate of what a full one at each version would."""
@@ -49,7 +60,7 @@ class CheckpointMethods(Handle):
         return await off_loop(lambda: diff(stored, choose(stored, since), choose(stored, at)))
 
     async def blob(self, name: str) -> bytes:
-        """Return the content that an event's `blob` names: the whole of arguments or output that the log shows cut."""
+        """Return what an event's `blob` or `attachment_blobs` names: output that the log shows cut, or a file."""
         stored = await self._stored()
         name = name.strip().lower()
         if not re.fullmatch(r"[0-9a-f]{32}", name) or not await off_loop(stored.has_blob, name):
@@ -92,6 +103,7 @@ class CheckpointMethods(Handle):
     ) -> Restored:
         """Restore into a new run, which is then paused. This run is left as it is.
 
+        If the run has snapshots and no `workspace` is given, the fork gets a new folder with the checkpoint's files.
         `agent` names another agent that a worker serves. With an `id`, repeating the call is safe.
         """
         options: dict[str, Any] = {"agent": agent, "workspace": workspace, "task_queue": task_queue}
@@ -136,3 +148,8 @@ class CheckpointMethods(Handle):
     async def export(self, path: str | os.PathLike[str]) -> None:
         """Write the run and its children to one file, for `Client.import_run`. The file is not encrypted."""
         await off_loop(export_run, await self._stored(), Path(path).expanduser().absolute())
+
+
+def _check_page(before: int | None, limit: int | None) -> None:
+    if any(each is not None and (type(each) is not int or each < 1) for each in (before, limit)):
+        raise UsageError("`before` and `limit` must be whole numbers from 1.")

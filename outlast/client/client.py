@@ -7,28 +7,28 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, get_args
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from outlast.checkpoints.export import import_run
 from outlast.client.backend import Backend
+from outlast.client.catalog import Catalog
 from outlast.client.commands import make_command
+from outlast.client.inbox import CURSOR_PATTERN, Inbox, read_inbox
 from outlast.client.messages import send_message, timed
 from outlast.client.operations import Pollers
 from outlast.client.other_store import refuse_if_elsewhere
 from outlast.client.priority import with_priority
 from outlast.client.records import check_same, checked_id, id_from_command, new_record
 from outlast.client.run import Run, Turn
-from outlast.client.run_list import list_runs, open_in_store
+from outlast.client.run_filter import RunFilters, checked_kinds, read_filters
+from outlast.client.run_list import Counts, list_runs, open_in_store
 from outlast.client.start import NewRun, start_or_attach
 from outlast.client.status import Status
 from outlast.connection import Address, Connection
 from outlast.core.base import ID_PATTERN
 from outlast.core.commands import Send
 from outlast.core.content import File, Image, Message
-from outlast.core.lifecycle import RunState
-from outlast.core.record import RunRecord
 from outlast.core.settings import Duration
-from outlast.core.text import one_line
 from outlast.errors import UsageError
 from outlast.names import queue_of
 from outlast.store.base import off_loop, open_store
@@ -46,6 +46,7 @@ class Client:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+        self._catalog = Catalog(backend.store)
 
     @classmethod
     async def connect(cls, address: Address = None, *, store: str | None = None) -> Self:
@@ -189,37 +190,51 @@ class Client:
         return await off_loop(open_in_store, self._backend.store)
 
     async def runs(
+        self, *, limit: int | None = None, after: str | None = None, **filters: Unpack[RunFilters]
+    ) -> list[Status]:
+        """List runs: those in trouble, then active, blocked and ended ones, each the most recently changed first.
+
+        Long text is clipped. `RunFilters` has the filters. For the next page, give the last run's `place` as `after`.
+        A run that changes meanwhile moves in the order.
+        """
+        _check_page(limit, after, PLACE_PATTERN, "the `place` of a run on an earlier page")
+        wanted = read_filters(filters, self._backend.now_ms())
+        return (await list_runs(self._backend, self._catalog, wanted, limit, after or ""))[0]
+
+    async def runs_with_counts(
+        self, *, limit: int | None = None, after: str | None = None, **filters: Unpack[RunFilters]
+    ) -> tuple[list[Status], Counts]:
+        """List runs as `runs` does, and count those on all pages."""
+        _check_page(limit, after, PLACE_PATTERN, "the `place` of a run on an earlier page")
+        wanted = read_filters(filters, self._backend.now_ms())
+        page, counts = await list_runs(self._backend, self._catalog, wanted, limit, after or "", is_counted=True)
+        assert counts is not None
+        return page, counts
+
+    async def inbox(
         self,
         *,
-        all: bool = False,
-        states: Collection[str] = (),
+        search: str = "",
         agent: str | None = None,
+        kinds: Collection[str] = (),
         labels: Mapping[str, str] | None = None,
-        parent: str | None = None,
-        pending: bool = False,
         limit: int | None = None,
         after: str | None = None,
-    ) -> list[Status]:
-        """List open runs in triage order, and ended ones too if `all` or `states` asks. Long text is clipped.
+    ) -> Inbox:
+        """Return what waits for a person, the oldest first. What a sub-agent asks is listed with its top run.
 
-        `pending` keeps the runs that wait for a person. What a child waits for shows in its top run alone.
-        For the next page, give the last run's `place` as `after`. A run that changes meanwhile moves in the order.
+        `search` also finds a request by its tool, its arguments and the messages that led to it.
         """
-        states = [states] if isinstance(states, str) else states
-        if unknown := set(states) - set(get_args(RunState)):
-            raise UsageError(f"There is no state {one_line(min(unknown), 40)}. Use {', '.join(get_args(RunState))}.")
-        if limit is not None and (type(limit) is not int or not 0 < limit < 10**9):
-            raise UsageError("`limit` must be a whole number of runs, from 1.")
-        if after and not (isinstance(after, str) and re.fullmatch(PLACE_PATTERN, after)):
-            raise UsageError("`after` must be the `place` of a run on an earlier page.")
+        _check_page(limit, after, CURSOR_PATTERN, "the `next` of an earlier page")
+        wanted = read_filters({"search": search, "agent": agent, "labels": labels}, self._backend.now_ms())
+        return await read_inbox(self._backend, self._catalog, wanted, checked_kinds(kinds), limit, after or "")
 
-        def wanted(record: RunRecord) -> bool:
-            is_child = parent is None or (record.parent is not None and record.parent.run == parent)
-            return is_child and agent in (None, record.agent) and (labels or {}).items() <= record.labels.items()
 
-        return await list_runs(
-            self._backend, wanted, all=all, states=states, pending=pending, limit=limit, after=after or ""
-        )
+def _check_page(limit: int | None, after: str | None, pattern: str, meaning: str) -> None:
+    if limit is not None and (type(limit) is not int or not 0 < limit < 10**9):
+        raise UsageError("`limit` must be a whole number of runs, from 1.")
+    if after and not (isinstance(after, str) and re.fullmatch(pattern, after)):
+        raise UsageError(f"`after` must be {meaning}.")
 
 
 def _from_chat(history: Sequence[Mapping[str, Any]]) -> tuple[Message, ...]:

@@ -3,6 +3,8 @@
 import asyncio
 import hashlib
 import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -13,7 +15,9 @@ from outlast.core.answers import decision_of
 from outlast.core.base import MAX_MESSAGE_BYTES, MIB
 from outlast.core.commands import Answer, Command, Resolve, Send, command_problem
 from outlast.core.events import Pending
-from outlast.errors import ConflictError, UsageError
+from outlast.core.record import RunRecord
+from outlast.errors import ConflictError, OutlastError, StoreError, UnknownRunError, UsageError
+from outlast.store import untold
 from outlast.store.base import off_loop
 from outlast.store.runs import Sent, StoredAnswer, StoredRun
 
@@ -103,13 +107,35 @@ def who_answered(answer: StoredAnswer) -> str:
     return f"{command.by} has already {what}"
 
 
+@asynccontextmanager
+async def telling(backend: Backend, record: RunRecord, command_id: str) -> AsyncIterator[None]:
+    """For a block that stores a command and then signals. If it is cut short, a worker does the signalling."""
+    await off_loop(untold.mark, backend.store, record, command_id)
+    try:
+        yield
+    except (UsageError, ConflictError, UnknownRunError):  # It was refused.
+        await _unmark(backend, record, command_id)
+        raise
+    except OutlastError:
+        with suppress(StoreError):  # A worker may have removed the mark before the command was stored.
+            await off_loop(untold.mark, backend.store, record, command_id)
+        raise
+    await _unmark(backend, record, command_id)
+
+
+async def _unmark(backend: Backend, record: RunRecord, command_id: str) -> None:
+    with suppress(StoreError):  # Then a worker removes it.
+        await off_loop(untold.unmark, backend.store, record, command_id)
+
+
 async def deliver(backend: Backend, stored: StoredRun, command: Command, *, is_durable: bool = False) -> None:
     """Store the command, unless it `is_durable` already, then signal the run's workflow."""
 
     async def store_and_signal() -> None:
-        if not is_durable:
-            await off_loop(stored.put_command, command)
-        await backend.signal(stored.record, command.type, command.id)
+        async with telling(backend, stored.record, command.id):
+            if not is_durable:
+                await off_loop(stored.put_command, command)
+            await backend.signal(stored.record, command.type, command.id)
 
     await backend.connection()  # If the server cannot be reached, nothing is left half accepted.
     await asyncio.shield(store_and_signal())

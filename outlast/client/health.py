@@ -93,6 +93,11 @@ def health(status: "Status") -> Diagnosis:
     return Diagnosis(_BY_STATE[status.state], status.error or "", is_wrong=status.state == "error")
 
 
+def is_in_trouble(status: "Status") -> bool:
+    """Return whether a run that has not ended cannot go on as it should."""
+    return status.is_parked or any(health_of(each).is_wrong for each in under_way(status))
+
+
 def name_of(operation: Snapshot) -> str:
     if operation.phase == THINKING:
         return f"{operation.label or 'the model'} is thinking"

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from outlast.checkpoints.delete import erase
-from outlast.checkpoints.targets import hold_target, usable
+from outlast.checkpoints.selection import choose
+from outlast.checkpoints.targets import files_at, hold_target, usable
 from outlast.client.backend import Backend
-from outlast.client.commands import deliver, find_earlier_send, make_command
+from outlast.client.commands import deliver, find_earlier_send, make_command, telling
 from outlast.client.follow import Watchdog
 from outlast.client.records import new_record
 from outlast.client.sources import inherit
@@ -111,7 +112,9 @@ async def begin_fork(
     if old.parent:
         raise UsageError(f"Run {old.run} is a sub-agent's, and cannot stand alone. Fork {old.parent.run}.")
     fresh = new_record(old.agent if agent is None else agent.strip(), run, old.task_queue, workspace, None, None)
-    if files and (workspace is None or _contains(fresh.workspace, old.workspace)):
+    keeps_apart = workspace is None and bool(files or await off_loop(_takes_snapshots, stored, to))
+    files = files or keeps_apart
+    if files and _contains(fresh.workspace, old.workspace):
         raise UsageError(f"A fork with files needs a workspace of its own, or it would overwrite that of {old.run}.")
     command = make_command(Restore, FORK, by, to=str(to).strip() or " ", files=files, why=why)
     version = await off_loop(lambda: usable(stored, to, files=files, is_fork=True))
@@ -119,21 +122,44 @@ async def begin_fork(
     origin = Origin(run=old.run, uids=uids, version=version, files=command.files, by=command.by, why=command.why)
     own = {name: getattr(fresh, name) for name in ("run", "uid", "agent", "created_at_ms")}
     own |= {"workspace": fresh.workspace or old.workspace, "origin": origin}
+    if keeps_apart:
+        own |= {"workspace": None, "folder": fresh.folder, "keeps_apart": True}
     wanted = old.model_copy(update=own | {name: value for name, value in fields.items() if value is not None})
     await backend.connection()
+    async with telling(backend, wanted, FORK):
+        fork = await _create_fork(backend, stored, wanted, command.model_copy(update={"version": version}))
+        await backend.signal(fork.record, WAKE_SIGNAL)
+    return PendingRestore(backend, fork, FORK, 0)
+
+
+async def _create_fork(backend: Backend, origin: StoredRun, wanted: RunRecord, command: Restore) -> StoredRun:
     fork = await off_loop(StoredRun.create, backend.store, wanted)
     if not _is_same_fork(fork.record, wanted):
         raise ConflictError(f"There is a run {wanted.run} already. Give the fork a new id.")
-    if wanted.task_queue == old.task_queue:  # With a task queue of its own, it has been given its agent too.
-        await off_loop(inherit, fork, stored)
+    if wanted.task_queue == origin.record.task_queue:  # With a task queue of its own, it has been given its agent too.
+        await off_loop(inherit, fork, origin)
     try:
-        await off_loop(hold_target, fork, command.model_copy(update={"version": version}))
+        await off_loop(hold_target, fork, command)
     except UsageError:
         if fork.record.uid == wanted.uid:
             await off_loop(erase, [fork])
         raise
-    await backend.signal(fork.record, WAKE_SIGNAL)
-    return PendingRestore(backend, fork, FORK, 0)
+    return fork
+
+
+def _takes_snapshots(stored: StoredRun, to: int | str) -> bool:
+    """Return whether the run had snapshots at the checkpoint. Raise if only that one is missing."""
+    version = choose(stored, to)
+    position = stored.checkpoints.load_at(version).state.head.position
+    if not (position.files or (position.spec and stored.spec(position.spec).snapshots)):
+        return False
+    try:
+        return bool(files_at(stored, version))
+    except UsageError:
+        raise UsageError(
+            f"Checkpoint {version} of {stored.record.run} has no snapshot, so a fork of it cannot have files of its "
+            "own. Choose another checkpoint, or name a workspace for the fork."
+        ) from None
 
 
 def _contains(outer: str | None, inner: str | None) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 from outlast.client.advice import typed
 from outlast.client.backend import Backend
-from outlast.client.commands import deliver, find_earlier_send, make_command
+from outlast.client.commands import deliver, find_earlier_send, make_command, telling
 from outlast.core.commands import Complete
 from outlast.core.content import Text
 from outlast.core.deferred import why_not_completed
@@ -24,10 +24,11 @@ async def complete(
     command = make_command(Complete, command_id, by, call=call, result=text, attachments=attachments, **fields)
     await backend.connection()  # If the server cannot be reached, nothing is left half accepted.
     stored, command = await off_loop(_with_its_run, top, command)
-    problem = await off_loop(_store, stored, command, command_id is not None)
-    # Also after a refusal: whoever was first may have died before signalling.
-    if not problem or await off_loop(stored.has_commands):
-        await deliver(backend, stored, command, is_durable=True)
+    async with telling(backend, stored.record, command.id):
+        problem = await off_loop(_store, stored, command, command_id is not None)
+        # Also after a refusal: whoever was first may have died before signalling.
+        if not problem or await off_loop(stored.has_commands):
+            await deliver(backend, stored, command, is_durable=True)
     if problem:
         raise ConflictError(f"Cannot complete {top.record.run}: {problem}. See `{typed('status', top.record.run)}`.")
 

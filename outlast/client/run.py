@@ -1,5 +1,6 @@
 """Handles to a run and to one of its turns."""
 
+import re
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import aclosing
 from datetime import datetime
@@ -7,9 +8,19 @@ from typing import Any, Literal
 
 from outlast.client import results
 from outlast.client.advice import typed
+from outlast.client.catalog import unreadable
 from outlast.client.checkpoints import CheckpointMethods
-from outlast.client.commands import deliver, deliver_answer, find_earlier_send, first_answer, make_command, who_answered
+from outlast.client.commands import (
+    deliver,
+    deliver_answer,
+    find_earlier_send,
+    first_answer,
+    make_command,
+    telling,
+    who_answered,
+)
 from outlast.client.edits import check_edit
+from outlast.client.fates import CommandFate, RequestFate, command_fate, request_fate
 from outlast.client.follow import Until, follow
 from outlast.client.messages import send_message, timed
 from outlast.client.status import Status, stored_status
@@ -34,6 +45,7 @@ from outlast.core.content import File, Image
 from outlast.core.events import Event, messages_in, timestamp
 from outlast.core.lifecycle import answered_by
 from outlast.core.settings import Duration
+from outlast.core.text import one_line
 from outlast.errors import ConflictError, TurnError, UsageError
 from outlast.names import WAKE_SIGNAL
 from outlast.store.base import off_loop
@@ -58,7 +70,7 @@ class Run(CheckpointMethods):
             seen = await off_loop(lambda: read_status(stored, whole=True))
         except BrokenError as error:
             record = stored.record
-            return Status(run=self.id, agent=record.agent, state="error", error=str(error), labels=record.labels)
+            return unreadable(self.id, record.agent, "", error).model_copy(update={"labels": record.labels})
         return await LiveStatuses(self._backend).of(stored.record, stored_status(stored.record, seen))
 
     async def events(self, *, after: int = 0, until: Until = "now", deltas: bool = False) -> AsyncGenerator[Event]:
@@ -117,9 +129,14 @@ class Run(CheckpointMethods):
         """End the turn now, keeping its partial output. A message that is already queued starts the next."""
         await self._command(Interrupt, command_id, by, why=why)
 
-    async def cancel(self, *, why: str = "", by: str | None = None, command_id: str | None = None) -> None:
-        """End the turn now, and fail the queued messages. If no worker serves the run, this call ends it itself."""
-        await self._command(Cancel, command_id, by, why=why)
+    async def cancel(
+        self, *, call: str = "", why: str = "", by: str | None = None, command_id: str | None = None
+    ) -> None:
+        """End the turn now, and fail the queued messages. If no worker serves the run, this call ends it itself.
+
+        With the `call` of a request, such as a limit, it is refused if that no longer waits.
+        """
+        await self._command(Cancel, command_id, by, call=call, why=why)
         stored = await self._stored()
         if not await is_served(self._backend, stored.record.task_queue):
             await finish_cancelling(self._backend, stored)
@@ -231,6 +248,14 @@ class Run(CheckpointMethods):
         amounts = {"steps": steps, "tokens": tokens, "cost_usd": cost_usd, "duration": duration}
         await self._command(Extend, command_id, by, call=call, why=why, **amounts)
 
+    async def command_fate(self, command_id: str) -> CommandFate:
+        """Return whether a command is saved, applied or refused."""
+        return await off_loop(command_fate, await self._stored(), _checked_name(command_id, "a command's id"))
+
+    async def request_fate(self, request: str) -> RequestFate:
+        """Return who has decided one of the run's own requests and how, given its `id`, and what came of that."""
+        return await off_loop(request_fate, await self._stored(), _checked_name(request, "a request's id"))
+
     async def _command(self, kind: type[Command], command_id: str | None, by: str | None, **fields: Any) -> None:
         if "call" in fields:
             fields["call"] = _call_id(fields["call"])
@@ -252,10 +277,13 @@ class Run(CheckpointMethods):
                 await off_loop(check_edit, stored, request, command.arguments)
             await self._backend.connection()  # If the server cannot be reached, the request stays open.
             command = command.model_copy(update={"call": request.id or request.call})
-            first = await off_loop(first_answer, stored, request, command)
-            if first.command.id != command.id:
-                await deliver_answer(self._backend, first)  # Its sender may have died before delivering it.
-                problem = who_answered(first)
+            async with telling(self._backend, stored.record, command.id):
+                first = await off_loop(first_answer, stored, request, command)
+                if first.command.id == command.id:
+                    await deliver(self._backend, stored, command)
+                    return
+            await deliver_answer(self._backend, first)  # Its sender may have died before delivering it.
+            problem = who_answered(first)
         elif problem and (call := fields.get("call")) and (earlier := await off_loop(stored.answer_to, call)):
             problem = f"{problem}; {who_answered(earlier)}"
         if problem:
@@ -270,6 +298,12 @@ def _call_id(given: object) -> str:
     if not isinstance(given, str):
         raise UsageError("`call` must be a call's id, such as `status.pending[0].call`.")
     return given.strip().lower()
+
+
+def _checked_name(given: object, what: str) -> str:
+    if not isinstance(given, str) or not re.fullmatch(r"[\w.:/-]{1,200}", given.strip(), re.ASCII):
+        raise UsageError(f"{one_line(repr(given), 60)} is not {what}.")
+    return given.strip()
 
 
 class Turn:

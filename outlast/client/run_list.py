@@ -1,14 +1,20 @@
-"""Finding runs: in triage order, a page at a time, and reading no more waiting or ended runs than the page needs."""
+"""Finding runs: those in trouble first, a page at a time, and reading no more runs at rest than the page needs."""
 
 import asyncio
 import heapq
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from itertools import islice
+from typing import NamedTuple
 
+from outlast.checkpoints.references import children_of, forks_of
 from outlast.client.backend import Backend
+from outlast.client.catalog import Catalog, unreadable
+from outlast.client.health import is_in_trouble
+from outlast.client.run_filter import Entry, RunFilter
 from outlast.client.status import Status, stored_status
 from outlast.client.tree_status import LiveStatuses
-from outlast.core.lifecycle import ACTIVE, TERMINAL
+from outlast.core.base import Result
 from outlast.core.record import RunRecord
 from outlast.errors import DamagedError, MissingKeyError
 from outlast.store import index
@@ -18,41 +24,68 @@ from outlast.store.stored_status import read_status
 
 Found = tuple[Status, RunRecord | None]
 """A run's status and record. A run that cannot be read has an error status and no record."""
-Wanted = Callable[[RunRecord], bool]
+
+
+class Counts(Result):
+    """How many runs fit a search. All but `total` ignore which states and healths were asked for."""
+
+    total: int
+    trouble: int
+    states: dict[str, int]
+    health: dict[str, int]
+    agents: dict[str, int]
+
+
+class _InStore(NamedTuple):
+    moving: list[Found]
+    """The runs that may be moving, or that should be. Only Temporal can say how they are."""
+    at_rest: Iterator[Found]
+    entries: list[Entry]
+    """If a catalog was used: the runs at rest that fit the search."""
 
 
 async def list_runs(
-    backend: Backend,
-    wanted: Wanted,
-    *,
-    all: bool,
-    states: Collection[str],
-    pending: bool,
-    limit: int | None,
-    after: str,
-) -> list[Status]:
-    def may_match(status: Status) -> bool:
-        if pending and (status.parent or not status.pending):
-            return False
-        # Only Temporal knows that a run is parked, which shows as an error.
-        return not states or status.state in states or ("error" in states and not status.is_terminal)
+    backend: Backend, catalog: Catalog, wanted: RunFilter, limit: int | None, after: str, *, is_counted: bool = False
+) -> tuple[list[Status], Counts | None]:
+    def look() -> _InStore:
+        used = catalog if is_counted or wanted.is_search else None
+        return _in_store(backend.store, wanted, after, backend.now_ms(), used, is_counted, is_page=limit is not None)
 
-    with_ended = any(state in TERMINAL for state in states) if states else all
-    prefixes = [index.ENDED] if with_ended and not pending else []
-    if not states or set(states) - {*ACTIVE, *TERMINAL} or "error" in states:
-        prefixes += [index.ASKING] if pending else [index.ASKING, index.WAITING]
-    listed = _in_store(backend.store, wanted, prefixes, after, is_page=limit is not None)
-    found = (each for each in listed if may_match(each[0]))
-    live = LiveStatuses(backend)
+    stored, live = await off_loop(look), LiveStatuses(backend)
 
     async def now(status: Status, record: RunRecord | None) -> Status:
         return await live.of(record, status) if record else status
 
+    def fits(status: Status) -> bool:
+        return wanted.fits_state(entry := Entry.of(status)) and wanted.fits_search(entry)
+
+    looks = (now(*each) for each in stored.moving if is_counted or wanted.may_fit(each[0]))
+    moving = [_placed(status) for status in await asyncio.gather(*looks)]
+    looked_at: list[Found] = [(each, None) for each in moving if each.place > after and fits(each)]
+    at_rest = (each for each in stored.at_rest if wanted.may_fit(each[0]))
+    found = heapq.merge(sorted(looked_at, key=_place), at_rest, key=_place)
     page: list[Status] = []
     while batch := await off_loop(_take, found, limit and limit - len(page)):
-        statuses = await asyncio.gather(*(now(*each) for each in batch))
-        page += [status for status in statuses if not states or status.state in states]
-    return page
+        page += filter(fits, await asyncio.gather(*(now(*each) for each in batch)))
+    if limit is None:  # Then Temporal has been asked about those at rest too.
+        page.sort(key=lambda each: not is_in_trouble(each))
+    if not is_counted:
+        return page, None
+    return page, _count(wanted, [*filter(wanted.fits_search, map(Entry.of, moving)), *stored.entries])
+
+
+def _placed(status: Status) -> Status:
+    return status.model_copy(update={"place": index.in_trouble(status.place)}) if is_in_trouble(status) else status
+
+
+def _count(wanted: RunFilter, entries: list[Entry]) -> Counts:
+    return Counts(
+        total=sum(map(wanted.fits_state, entries)),
+        trouble=sum(each.is_in_trouble for each in entries),
+        states=Counter(each.state for each in entries),
+        health=Counter(each.health for each in entries),
+        agents=Counter(each.agent for each in entries),
+    )
 
 
 def _take(found: Iterator[Found], count: int | None) -> list[Found]:
@@ -61,26 +94,53 @@ def _take(found: Iterator[Found], count: int | None) -> list[Found]:
 
 def open_in_store(store: Store) -> list[Status]:
     """List the open runs in triage order, without asking the server."""
-    listed = _in_store(store, lambda _: True, [index.ASKING, index.WAITING], "", is_page=False)
-    return [status for status, _ in listed]
+    stored = _in_store(store, RunFilter(), "", 0, None, False, is_page=False)
+    found = sorted([*stored.moving, *stored.at_rest], key=_place)
+    return [status for status, record in found if not (record and status.has_ended)]
 
 
-def _in_store(store: Store, wanted: Wanted, prefixes: list[str], after: str, *, is_page: bool) -> Iterator[Found]:
-    """Yield in order the runs that may be moving, and those at rest under the index's `prefixes`."""
-    moving = set(index.maybe_moving(store))
-    places = heapq.merge(*[index.places(store, prefix, after, is_page=is_page) for prefix in prefixes])
+def _in_store(
+    store: Store,
+    wanted: RunFilter,
+    after: str,
+    now_ms: int,
+    catalog: Catalog | None,
+    is_counted: bool,
+    *,
+    is_page: bool,
+) -> _InStore:
+    if (relatives := _relatives(store, wanted)) is not None:
+        return _InStore([each for run in relatives if (each := read_run(store, run, wanted))], iter(()), [])
+    moving = {*index.maybe_moving(store), *index.overdue(store, now_ms)}
+    entries: list[Entry] = []
+    places: Iterator[str]
+    if catalog:
+        entries = list(filter(wanted.fits_search, catalog.entries(index.AT_REST if is_counted else wanted.prefixes)))
+        places = (each.place for each in entries if each.place > after and wanted.fits_state(each))
+    else:
+        places = heapq.merge(*[index.places(store, prefix, after, is_page=is_page) for prefix in wanted.prefixes])
     moving.update(index.maybe_moving(store))  # One that has left its place since the first look is marked by now.
-    read = [each for run in sorted(moving) if (each := _read(store, run, wanted)) and _place(each) > after]
-    read.sort(key=_place)
-    for status, record in heapq.merge(read, _at_rest(store, wanted, places, after, moving), key=_place):
-        if index.ENDED in prefixes or not (record and status.has_ended):
-            yield status, record
+    return _InStore(
+        [each for run in sorted(moving) if (each := read_run(store, run, wanted))],
+        _at_rest(store, wanted, places, after, set(moving)),
+        [each for each in entries if each.run not in moving],
+    )
 
 
-def _at_rest(store: Store, wanted: Wanted, places: Iterator[str], after: str, listed: set[str]) -> Iterator[Found]:
+def _relatives(store: Store, wanted: RunFilter) -> list[str] | None:
+    """Return the children or the forks that the filter asks for, which are found without the index."""
+    if wanted.origin is not None:
+        origin = StoredRun.find(store, wanted.origin)
+        return sorted({fork for fork, _ in forks_of(origin)}) if origin else []
+    if wanted.parent is not None and (parent := StoredRun.find(store, wanted.parent)):
+        return [child.record.run for child in children_of(parent)]
+    return None if wanted.parent is None else []
+
+
+def _at_rest(store: Store, wanted: RunFilter, places: Iterator[str], after: str, listed: set[str]) -> Iterator[Found]:
     for place in places:
         run = index.run_at(place)
-        if run in listed or not (found := _read(store, run, wanted, place)):
+        if run in listed or not (found := read_run(store, run, wanted, place)):
             continue
         status, record = found
         # A run that has changed since its key was read keeps its old place, unless an earlier page may have shown it.
@@ -89,16 +149,15 @@ def _at_rest(store: Store, wanted: Wanted, places: Iterator[str], after: str, li
             yield status.model_copy(update={"place": place}), record
 
 
-def _read(store: Store, run: str, wanted: Wanted, place: str = "") -> Found | None:
+def read_run(store: Store, run: str, wanted: RunFilter, place: str = "", *, whole: bool = False) -> Found | None:
     agent = ""
     try:
-        if (stored := StoredRun.find(store, run)) is None or not wanted(stored.record):
+        if (stored := StoredRun.find(store, run)) is None or not wanted.fits_record(stored.record):
             return None
         agent = stored.record.agent
-        return stored_status(stored.record, read_status(stored)), stored.record
+        return stored_status(stored.record, read_status(stored, whole=whole)), stored.record
     except (DamagedError, MissingKeyError) as error:
-        place = place or index.place_of(run, "error", 0)
-        return Status(run=run, agent=agent, state="error", error=str(error), place=place), None
+        return unreadable(run, agent, place or index.place_of(run, "error", 0), error), None
 
 
 def _place(found: Found) -> str:

@@ -18,12 +18,11 @@ from outlast.core.lifecycle import ACTIVE, TERMINAL, RunState, moves_by_itself
 from outlast.core.progress import Cause, Snapshot
 from outlast.core.record import RunRecord
 from outlast.core.settings import Taint
+from outlast.core.summary import MAX_UNREAD
 from outlast.names import AGENT_MISSING, MEMO, UID_MEMO, WORKFLOW_TYPE
-from outlast.store.index import place_of
+from outlast.store.index import LATE_MS, place_of
 from outlast.store.journal import now_ms
 from outlast.store.stored_status import StoredStatus
-
-_LATE_MS = 2000
 
 
 class Status(Value):
@@ -36,6 +35,10 @@ class Status(Value):
     usage: Usage = Usage()
     taint: Taint = "public"
     parent: str | None = None
+    task: str | None = None
+    """For a sub-agent's run: the start of what it was asked to do."""
+    origin: str | None = None
+    """For a fork: the run that it was forked from."""
     operations: tuple[Snapshot, ...] = ()
     pending: tuple[Pending, ...] = ()
     deferred: tuple[Waiting, ...] = ()
@@ -43,6 +46,10 @@ class Status(Value):
     timers: tuple[Waiting, ...] = ()
     """Its sleeps and its backoff, and those of sub-agents."""
     scheduled: tuple[ScheduledMessage, ...] = ()
+    unread: tuple[LoggedMessage, ...] = ()
+    """The messages that have been sent, and that the model has not been shown yet."""
+    recent_messages: tuple[str, ...] = ()
+    """While a request waits: the last messages that the model has read, the oldest first."""
     wake_at: str | None = None
     """The earliest deadline of anything that it waits for."""
     result: str | None = None
@@ -59,6 +66,8 @@ class Status(Value):
     """The `seq` of the run's newest event."""
     has_children: bool = Field(default=False, exclude=True)
     """Whether it has sub-agents that have not ended."""
+    is_parked: bool = Field(default=False, exclude=True)
+    """Whether its state is `error` because it cannot go on, and not because it has ended so."""
 
     @property
     def is_active(self) -> bool:
@@ -110,6 +119,10 @@ def stored_status(record: RunRecord, seen: StoredStatus) -> Status:
         operations=(seen.last_step,) if seen.last_step else (),
         unapplied_commands=seen.unapplied,
         parent=record.parent.run if record.parent else None,
+        task=(record.parent.task or None) if record.parent else None,
+        origin=record.origin.run if record.origin else None,
+        unread=summary.unread,
+        recent_messages=seen.recent_messages,
         labels=record.labels,
         task_queue=record.task_queue,
         created_at=timestamp(record.created_at_ms),
@@ -122,7 +135,7 @@ def stored_status(record: RunRecord, seen: StoredStatus) -> Status:
 def with_messages(pending: Sequence[Pending], unread: Sequence[LoggedMessage]) -> tuple[Pending, ...]:
     """Show with each approval the messages that the model would read only after the call has run."""
     return tuple(
-        each.model_copy(update={"messages": (*(each.messages or ()), *unread)})
+        each.model_copy(update={"messages": (*(each.messages or ()), *unread[-MAX_UNREAD:])})
         if unread and each.kind == "approval"
         else each
         for each in pending
@@ -140,9 +153,9 @@ async def with_live_progress(
         return status
     description = await backend.describe(status.run)
     if problem := await parked_because(description, record):
-        return status.model_copy(update={"state": "error", "error": problem})
-    # A child's deadline is the child's to keep. A moment's delay at one's own is only Temporal's timer firing.
-    is_overdue = status.state != "waiting_children" and "" < (status.wake_at or "") < timestamp(now_ms() - _LATE_MS)
+        return status.model_copy(update={"state": "error", "error": problem, "is_parked": True})
+    # A child's deadline is the child's to keep.
+    is_overdue = status.state != "waiting_children" and "" < (status.wake_at or "") < timestamp(now_ms() - LATE_MS)
     has_work = status.is_active or status.unapplied_commands or is_overdue
     is_empty = status.state == "starting" and not (status.turn or status.unapplied_commands)
     if is_empty and not (record.parent or record.origin) and (description is None or is_at_rest(description)):

@@ -15,7 +15,7 @@ from outlast.core.record import RunRecord
 from outlast.core.turn import Child
 from outlast.errors import DamagedError
 from outlast.store import index
-from outlast.store.base import off_loop
+from outlast.store.base import Store, off_loop
 from outlast.store.children import ancestors_of
 from outlast.store.journal import now_ms
 from outlast.store.runs import StoredRun
@@ -50,8 +50,9 @@ class LiveStatuses:
             status = await with_live_progress(
                 self._backend, record, stored, self._pollers, is_handing_over=is_handing_over
             )
-        if (record.parent or children) and any(each.kind == "approval" for each in status.pending):
-            status = status.model_copy(update={"pending": await off_loop(self._with_others_messages, record, status)})
+        if (record.parent or children) and status.pending:
+            pending = await off_loop(with_askers, self._backend.store, record, status.pending)
+            status = status.model_copy(update={"pending": pending})
         if not children:
             return status
         found = await asyncio.gather(*(self._look_at_child(status, child) for child in children))
@@ -59,17 +60,6 @@ class LiveStatuses:
         usage = sum((uncounted for uncounted, _ in found), status.usage)
         operations = (*under_way(status), *problems[:_MAX_SHOWN_OPERATIONS]) if problems else status.operations
         return status.model_copy(update={"usage": usage, "operations": operations})
-
-    def _with_others_messages(self, record: RunRecord, status: Status) -> tuple[Pending, ...]:
-        """Add to each approval the unread messages of the runs above this one, and of the sub-agent that asks."""
-        store, pending = self._backend.store, status.pending
-        with suppress(DamagedError):
-            for above in ancestors_of(StoredRun(store, record)):
-                pending = with_messages(pending, read_status(above).summary.unread)
-            askers = [StoredRun.find(store, each.child) if each.child else None for each in pending]
-            unread = [read_status(asker).summary.unread if asker else () for asker in askers]
-            return tuple(with_messages([each], its)[0] for each, its in zip(pending, unread, strict=True))
-        return pending
 
     def _open_children(self, record: RunRecord, stored: Status) -> list[Child]:
         store = self._backend.store
@@ -101,6 +91,23 @@ class LiveStatuses:
         if stored.has_ended:  # Not `status`, where a parked child reads as having failed.
             return used.usage, not_told if now_ms() - seen.updated_ms > _NOTICED_WITHIN_MS else []
         return used.usage + below.usage, _problems_of(status, parent)
+
+
+def with_askers(store: Store, record: RunRecord, pending: tuple[Pending, ...]) -> tuple[Pending, ...]:
+    """Say of each request which sub-agent makes it. Add to approvals the unread messages of it and the runs above."""
+    with suppress(DamagedError):
+        for above in ancestors_of(StoredRun(store, record)):
+            pending = with_messages(pending, read_status(above).summary.unread)
+        return tuple(_with_asker(store, each) for each in pending)
+    return pending
+
+
+def _with_asker(store: Store, request: Pending) -> Pending:
+    asker = StoredRun.find(store, request.child) if request.child else None
+    if asker is None or asker.record.parent is None:
+        return request
+    named = request.model_copy(update={"agent": asker.record.agent, "task": asker.record.parent.task or None})
+    return with_messages([named], read_status(asker).summary.unread)[0] if request.kind == "approval" else named
 
 
 def _problems_of(child: Status, parent: Status) -> list[Snapshot]:

@@ -45,6 +45,7 @@ ADVICE = {
     Health.STUCK: "You can wait, or interrupt the turn.",
     Health.WAITING: "You can wait, or interrupt the turn.",
 }
+TEMPORAL_DOWN = "Temporal does not answer. A worker goes on with the run once it does."
 CAUSES = {
     Cause.QUEUED: "It is queued for a worker on the task queue {queue}.",
     Cause.NO_WORKER: "No worker polls the task queue {queue}.",

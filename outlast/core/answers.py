@@ -7,7 +7,7 @@ from outlast.core import approvals, budgets, elicitation, subagents, timers
 from outlast.core.change import Change
 from outlast.core.commands import Answer, Approve, Deny, Extend, Resolve, Send
 from outlast.core.content import Text
-from outlast.core.events import Decision, InputResolved, LoggedMessage, Pending, shown_arguments
+from outlast.core.events import Decision, InputResolved, Pending, logged_message, shown_arguments
 from outlast.core.lifecycle import WITHDRAWN_BY_MESSAGE
 from outlast.core.messages import queue_message
 from outlast.core.reasons import Reason
@@ -90,7 +90,7 @@ def _take_reply(change: Change, call_id: str, command: Answer) -> None:
 def _log_answer(change: Change, request: Pending, command: Answer, *, with_message: bool = False) -> None:
     messages = None
     if with_message and isinstance(command, Send):
-        messages = (LoggedMessage(command=command.id, text=command.text, by=command.by),)
+        messages = (logged_message(command.id, command.message, command.by),)
     edited = command.arguments if isinstance(command, Approve) else None
     change.emit(
         InputResolved(

@@ -85,7 +85,7 @@ class Change:
 
     def _open_request(self, call: str, event: InputRequested) -> InputRequested:
         """Give a request its id, and start its timer if the agent has a deadline for its kind."""
-        self.turn.requests[call] = self.head.events
+        self.turn.requests[call], self.turn.asked_ms[call] = self.head.events, self.now_ms
         if (seconds := self.spec.deadlines.seconds_for(event.kind)) is None:
             return event
         timer = self.turn.timers[call] = Timer(since_ms=self.now_ms, until_ms=self.now_ms + round(seconds * 1000))
@@ -93,6 +93,7 @@ class Change:
 
     def _close_request(self, call: str, event: InputResolved) -> InputResolved:
         self.turn.requests.pop(call, None)
+        self.turn.asked_ms.pop(call, None)
         if (timer := self.turn.timers.pop(call, None)) is None:
             return event
         return event.model_copy(update={"deadline": timer.deadline, "duration_ms": timer.waited_ms(self.now_ms)})

@@ -21,7 +21,7 @@ from outlast.core.commands import (
     Withdraw,
     WorkerRestarted,
 )
-from outlast.core.events import CommandFailed, InputRequested, InputResolved, Pending, TurnStatus
+from outlast.core.events import CommandFailed, Decision, InputRequested, InputResolved, Pending, TurnStatus
 from outlast.core.lifecycle import ANSWERED_BY, Phase, answered_by, phase_of, stop_turn
 from outlast.core.loop import advance, drop_planned_steps
 from outlast.core.reasons import Reason
@@ -42,6 +42,12 @@ def validate_command(command: Command, summary: Summary) -> str | None:
     """
     if command.type in ("interrupt", "pause", "cancel") and summary.is_terminal:
         return f"the run has ended ({summary.state})"
+    if (
+        isinstance(command, Cancel)
+        and command.call
+        and all(command.call not in (of.call, of.id) for of in summary.pending)
+    ):
+        return f"the request {command.call} no longer waits"
     if isinstance(command, Send) and command.history and summary.turn:
         return "a history can only begin a run"
     if isinstance(command, Send) and command.is_scheduled and len(summary.scheduled) >= messages.MAX_SCHEDULED:
@@ -216,13 +222,15 @@ def _pause(change: Change, command: Pause) -> None:
 
 
 def _unpause(change: Change, command: Command) -> None:
+    goes_on = command.type in ("send", "resume")
     if change.head.restoring:
-        change.head.restoring.is_resumed = command.type in ("send", "resume")
+        change.head.restoring.is_resumed = goes_on
         change.head.restoring.stopped_as = None
     if change.head.paused:
         change.head.paused = change.head.is_restored = False
+        decision: Decision = "resumed" if goes_on else "withdrawn"
         change.emit(
-            InputResolved(kind="pause", decision="resumed", by=command.by, detail=command.why, command=command.id)
+            InputResolved(kind="pause", decision=decision, by=command.by, detail=command.why, command=command.id)
         )
 
 

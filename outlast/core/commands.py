@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, TypeAda
 
 from outlast.core.assignment import Amounts
 from outlast.core.base import ID_PATTERN, TAG, Tagged, Value, stored_as
-from outlast.core.content import CleanStr, Content, Message
+from outlast.core.content import CleanStr, Content, Message, Text
 from outlast.core.settings import Seconds
 from outlast.core.text import clean_json, clip
 from outlast.core.times import Delay, EpochMs
@@ -62,6 +62,10 @@ class Send(_Command):
         return self
 
     @property
+    def message(self) -> Message:
+        return Message(role="user", parts=((Text(text=self.text),) if self.text.strip() else ()) + self.attachments)
+
+    @property
     def is_scheduled(self) -> bool:
         return bool(self.at or self.delay)
 
@@ -86,8 +90,8 @@ class Complete(_Command):
     )
     attachments: tuple[Content, ...] = ()
     failed: bool = False
-    is_cut: bool = False
-    """Set by the worker, which has put the whole result into a blob."""
+    blob: str = ""
+    """Set by the worker: the whole result, if `result` has it cut."""
 
 
 def _as_json(value: Any) -> str:
@@ -108,6 +112,8 @@ class Interrupt(_Command):
 
 class Cancel(_Command):
     type: Literal["cancel"] = TAG
+    call: CleanStr = ""
+    """A request, such as a limit. The run is cancelled only if that still waits."""
 
 
 class Pause(_Command):
@@ -234,7 +240,7 @@ def parse_signal(command_id: str, name: str, body: Any) -> Command | Malformed:
         body = {_BARE_INPUT.get(name, "why"): body}
     if not isinstance(body, dict | None):
         return Malformed(id=command_id, type=name, problem="its input must be one JSON object")
-    if body and ("attachments" in body or "history" in body):
+    if body and body.keys() & {"attachments", "history", "blob"}:
         return Malformed(id=command_id, type=name, problem="attachments and history need an Outlast client")
     if body and (own := sorted(body.keys() & {"ceiling", "is_final", "only_wakes"})):
         return Malformed(id=command_id, type=name, problem=f"only a run's parent may give `{own[0]}`")

@@ -115,6 +115,11 @@ def attachments_of(parts: tuple[Part, ...]) -> tuple[str, ...]:
     )
 
 
+def blobs_of(parts: tuple[Part, ...]) -> tuple[str, ...]:
+    """Return the blob of each stored image and file among `parts`."""
+    return tuple(part.blob or "" for part in parts if isinstance(part, Image | File))
+
+
 PROVIDER_COUNTS = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 """The fields of `Usage` that a provider reports."""
 

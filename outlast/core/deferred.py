@@ -94,7 +94,7 @@ def complete_after_restore(change: Change, commands: Iterable[Complete]) -> None
 def outcome_of(command: Complete) -> Outcome:
     text = command.result or ("The call failed." if command.failed else "Done.")
     content = (Text(text=text), *command.attachments)
-    return Outcome(content=content, is_error=command.failed, is_cut=command.is_cut)
+    return Outcome(content=content, is_error=command.failed, blob=command.blob)
 
 
 def await_late_result(change: Change, call_id: str, receipt: Receipt) -> None:

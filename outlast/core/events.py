@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NotRequired, TypedDic
 
 from pydantic import Field
 
-from outlast.core.base import TAG, Tagged, Value
-from outlast.core.content import Usage
+from outlast.core.base import MAX_MESSAGE_BYTES, TAG, Tagged, Value
+from outlast.core.content import Message, Usage, attachments_of, blobs_of
 from outlast.core.reasons import Reason
 from outlast.core.settings import Effect
 from outlast.core.text import clip, parse_arguments
@@ -52,6 +52,21 @@ class LoggedMessage(Value):
     by: str = ""
     why: str = ""
     attachments: tuple[str, ...] = ()
+    attachment_blobs: tuple[str, ...] | None = None
+    """For each of `attachments`, the blob with its bytes."""
+
+
+def logged_message(
+    command: str, message: Message, by: str, why: str = "", *, max_chars: int = MAX_MESSAGE_BYTES
+) -> LoggedMessage:
+    return LoggedMessage(
+        command=command,
+        text=clip(message.text, max_chars),
+        by=by,
+        why=why,
+        attachments=attachments_of(message.parts),
+        attachment_blobs=blobs_of(message.parts) or None,
+    )
 
 
 class Pending(Value):
@@ -63,6 +78,10 @@ class Pending(Value):
     kind: RequestKind
     child: str | None = None
     """The run of the sub-agent that asks, if it is not this run."""
+    agent: str | None = None
+    """With `task`: that sub-agent's name, and what it was asked to do."""
+    task: str | None = None
+    asked_at: str | None = None
     tool: str | None = None
     arguments: Arguments | None = None
     preview: str | None = None
@@ -112,13 +131,15 @@ class ScheduledMessage(Value):
 
 
 class Write(Value):
-    """A call that was dispatched after the checkpoint that a run goes back to."""
+    """A call that was dispatched after the checkpoint that a run goes back to, or that was under way at it."""
 
     call: str
     tool: str
     arguments: Arguments
     status: str
     version: int
+    child: str | None = None
+    """If it is a sub-agent's task: that run, whose log has its writes."""
 
 
 class FilesRestored(Value):
@@ -143,6 +164,10 @@ class Restored(Value):
     restored_from: int
     origin: str | None = None
     """For a fork: the run whose version `restored_from` is."""
+    last_seq: int | None = None
+    """The `seq` of the last event of `restored_from`. The agent no longer knows of later ones."""
+    workspace: str | None = None
+    """For a fork with files: its folder, on the worker's machine."""
     previous: int | None = None
     """Restoring to this version undoes it."""
     stage: str
@@ -233,16 +258,21 @@ class StepStarted(_StepEvent):
     """The whole of a harness's `arguments`, if they are shown cut."""
 
 
-class StepEnded(_StepEvent):
+class _WithOutcome(_Event):
+    output: str | None = None
+    blob: str | None = None
+    """The whole of `output`, if it is shown cut."""
+    attachments: tuple[str, ...] | None = None
+    attachment_blobs: tuple[str, ...] | None = None
+    """For each of `attachments`, the blob with its bytes."""
+
+
+class StepEnded(_WithOutcome, _StepEvent):
     type: Literal["step.ended"] = TAG
     status: StepStatus
     reason: Reason | None = None
     detail: str | None = None
     text: str | None = None
-    output: str | None = None
-    attachments: tuple[str, ...] | None = None
-    blob: str | None = None
-    """The whole of a harness's `output`, if it is shown cut."""
     partial: Partial | None = None
     usage: Usage | None = None
     duration_ms: int | None = None
@@ -273,7 +303,7 @@ class InputRequested(_Event):
     deadline: str | None = None
 
 
-class InputResolved(_Event):
+class InputResolved(_WithOutcome):
     type: Literal["input.resolved"] = TAG
     step: str | None = None
     kind: Literal[RequestKind, "pause"]
@@ -281,8 +311,6 @@ class InputResolved(_Event):
     tool: str | None = None
     messages: tuple[LoggedMessage, ...] | None = None
     detail: str | None = None
-    output: str | None = None
-    attachments: tuple[str, ...] | None = None
     decision: Decision
     by: str | None = None
     command: str | None = None
@@ -329,7 +357,7 @@ class CommandFailed(_Event):
     command_type: str
 
 
-class OutcomeLate(_Event):
+class OutcomeLate(_WithOutcome):
     """A call that was given up has finished after all."""
 
     type: Literal["outcome.late"] = TAG
@@ -338,8 +366,6 @@ class OutcomeLate(_Event):
     tool: str
     worker: str | None = None
     status: StepStatus
-    output: str | None = None
-    attachments: tuple[str, ...] | None = None
     by: str | None = None
     """Who gave the result, if the tool itself did not."""
 

@@ -150,7 +150,7 @@ def merge(change: Change, child: Child, ending: ChildEnding, outcome: Outcome) -
     remember_child(change, child, report, is_done=ending.status == "completed", is_lost=ending.effects is None)
     item, text = _name_of(change, child.item), text_of(outcome.content)
     held = change.state.regions.get(spec.into, ())
-    change.head.position.has_cut_output |= outcome.is_cut
+    change.head.position.has_cut_output |= bool(outcome.blob)
     goes_to_conversation = spec.into == CONVERSATION
     if not goes_to_conversation:
         is_keyed = change.spec.region(spec.into).kind == "keyed"  # It takes them all: the model can page through it.

@@ -3,8 +3,7 @@
 from outlast.core import budgets, deferred, fan_out, regions, repeats, shares, sleep, stages, subagents
 from outlast.core.answers import withdraw, withdraw_calls
 from outlast.core.change import Change
-from outlast.core.content import attachments_of
-from outlast.core.events import LoggedMessage, TurnEnded, TurnStarted
+from outlast.core.events import LoggedMessage, TurnEnded, TurnStarted, logged_message
 from outlast.core.harness import hooks as harness
 from outlast.core.migrate import migrate_to_spec
 from outlast.core.reasons import Reason
@@ -140,11 +139,7 @@ def take_messages(change: Change) -> tuple[LoggedMessage, ...]:
     messages = []
     for command, queued in head.queue.items():
         change.add(queued.entry, taint=change.spec.region(CONVERSATION).taint)
-        message = queued.entry.message
-        attachments = attachments_of(message.parts)
-        messages.append(
-            LoggedMessage(command=command, text=message.text, by=queued.by, why=queued.why, attachments=attachments)
-        )
+        messages.append(logged_message(command, queued.entry.message, queued.by, queued.why))
     if messages:
         repeats.forget(change)
     head.notes, head.queue = [], {}

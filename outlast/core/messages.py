@@ -3,7 +3,6 @@
 from outlast.core import subagents
 from outlast.core.change import Change
 from outlast.core.commands import Send, Withdraw
-from outlast.core.content import Message, Text
 from outlast.core.events import CommandFailed
 from outlast.core.spec import CONVERSATION
 from outlast.core.state import Ending, Entry, Queued
@@ -24,10 +23,8 @@ def _as_queued(change: Change, command: Send, at_ms: int = 0) -> Queued:
     if change.current:  # With no worker the message is about to be cancelled, and its history with it.
         for message in command.history:
             change.add(Entry(message=message), taint=change.spec.region(CONVERSATION).taint)
-    parts = ((Text(text=command.text),) if command.text.strip() else ()) + command.attachments
-    entry = Entry(message=Message(role="user", parts=parts), role="request")
     return Queued(
-        entry=entry,
+        entry=Entry(message=command.message, role="request"),
         by=command.by,
         why=command.why,
         traceparent=command.traceparent,

@@ -17,6 +17,8 @@ class Parent(Value):
     """The names of the agents above it, from the one that a worker serves."""
     depth_left: int
     taint: Taint = "public"
+    task: str = ""
+    """The start of its task, or of its item in a fan-out. People tell sub-agents apart by it."""
     earlier_effects: str = ""
     """What other agents had already done of its task, in words. Its own fan-outs' children are told of them too."""
     tokens_left: int | None = None
@@ -50,6 +52,8 @@ class RunRecord(Value):
     workspace: str | None = None
     folder: str = ""
     """With no `workspace`: the run's own folder under a worker's workspace root. If empty, it has the root itself."""
+    keeps_apart: bool = False
+    """It has that folder even on a worker with no workspace root, which then keeps it in its home."""
     labels: dict[str, str] = {}
     context: dict[str, Any] = {}
     priority: int | None = None

@@ -60,15 +60,19 @@ class Since:
     shown: Taint = "public"
     """The highest level that the model has been shown since."""
     writes: list[Write] = field(default_factory=list)
+    undone: set[str] = field(default_factory=set)
+    """The calls among `writes` that putting the files back has undone."""
     damaged: list[int] = field(default_factory=list)
     may_go_on: bool = False
     """A call with no result may yet be dispatched, by the run that is being forked."""
 
 
-def finish_restore(change: Change, source: Source, since: Since, files: FilesRestored | None, snapshot: str) -> None:
+def finish_restore(
+    change: Change, source: Source, since: Since, files: FilesRestored | None, snapshot: str, workspace: str
+) -> None:
     """Complete the pending restore to `source`, and log it. No turn may be open.
 
-    `snapshot` is the workspace as it now is, if files were put back.
+    `snapshot` is the folder `workspace` as it now is, if files were put back.
     """
     head, restoring, origin = change.head, change.head.restoring, change.record.origin
     assert restoring is not None
@@ -92,17 +96,19 @@ def finish_restore(change: Change, source: Source, since: Since, files: FilesRes
         head.notes.append(f"[These files were not put back, since others changed them too. Read them again: {named}]")
     head.position.files = snapshot
     head.restoring = None
-    command = restoring.command
+    command, writes = restoring.command, [each for each in since.writes if each.call not in since.undone]
     restored = Restored(
         run=change.record.run,
         version=change.state.version,
         restored_from=source.state.version,
         origin=origin.run if origin and source.uid else None,
+        last_seq=source.state.head.events,
+        workspace=workspace if source.uid and files else None,
         previous=None if source.uid and not files else change.base.version,
         stage=head.position.stage,
         duration_ms=max(change.now_ms - restoring.began_ms, 0),
-        writes=tuple(since.writes[-MAX_LISTED_WRITES:]),
-        write_count=len(since.writes),
+        writes=tuple(writes[-MAX_LISTED_WRITES:]),
+        write_count=len(writes),
         skipped=skipped,
         damaged=tuple(since.damaged[:MAX_LISTED_WRITES]),
         files=files,

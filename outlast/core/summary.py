@@ -1,9 +1,11 @@
 """A run's summary: its state and what it waits for. Every checkpoint stores one, so a reader need not fold deltas."""
 
+from itertools import islice
+
 from outlast.core.assignment import Assignment
 from outlast.core.base import MAX_MESSAGE_BYTES, Value
 from outlast.core.content import Usage
-from outlast.core.events import LoggedMessage, Pending, ScheduledMessage, Waiting, timestamp
+from outlast.core.events import LoggedMessage, Pending, ScheduledMessage, Waiting, logged_message, timestamp
 from outlast.core.lifecycle import TERMINAL, RunState, moves_by_itself, state_of
 from outlast.core.settings import Taint
 from outlast.core.state import Entry, State
@@ -12,6 +14,8 @@ from outlast.core.waits import BRIEF_CHARS, next_deadline_ms, pending_of, waitin
 
 _MAX_LISTED = 8
 MAX_UNREAD = 3
+_MAX_RECENT = 3
+_RECENT_CHARS = 4000
 
 
 class TaskProgress(Value):
@@ -68,11 +72,12 @@ def summarise(state: State, *, brief: bool = True) -> Summary:
         ScheduledMessage(id=key, at=timestamp(each.at_ms), text=clip(each.entry.message.text, max_chars), by=each.by)
         for key, each in sorted(head.scheduled.items(), key=lambda each: each[1].at_ms)
     )
+    queued = list(head.queue.items())
     unread = tuple(
-        LoggedMessage(command=key, text=clip(each.entry.message.text, max_chars), by=clip(each.by, BRIEF_CHARS))
-        for key, each in list(head.queue.items())[-MAX_UNREAD:]
-        if head.turn and (head.turn.calls or head.turn.children)
+        logged_message(key, each.entry.message, clip(each.by, BRIEF_CHARS), max_chars=max_chars)
+        for key, each in (queued[-MAX_UNREAD:] if brief else queued)
     )
+    lacks_unread = len(queued) > MAX_UNREAD or any(len(each.entry.message.text) > BRIEF_CHARS for _, each in queued)
     return Summary(
         state=state_of(state),
         stage=head.position.stage,
@@ -86,7 +91,7 @@ def summarise(state: State, *, brief: bool = True) -> Summary:
         result=clip(result, BRIEF_CHARS) if result and brief else result,
         error=ending.error if ending and ending.status == "failed" else None,
         streaming=_streaming(state),
-        is_brief=brief and (is_long or bool(pending or waiting or scheduled or unread)),
+        is_brief=brief and (is_long or lacks_unread or bool(pending or waiting or scheduled)),
         assignment=head.assignment,
         waiting=waiting,
         scheduled=scheduled,
@@ -105,6 +110,12 @@ def stored_summary(state: State) -> Summary:
     return summary.model_copy(
         update={name: each[:_MAX_LISTED] for name, each in lists.items()} | {"unlisted": unlisted}
     )
+
+
+def recent_messages(state: State) -> tuple[str, ...]:
+    """Return the last few messages that the model has read, the oldest first."""
+    newest_first = (entry.message.text for entry in reversed(state.conversation) if entry.role == "request")
+    return tuple(clip(text, _RECENT_CHARS) for text in islice(newest_first, _MAX_RECENT))[::-1]
 
 
 def checklist_items(state: State) -> list[Entry]:

@@ -6,7 +6,7 @@ from typing import Literal, TypedDict
 from outlast.core import repeats
 from outlast.core.base import Value
 from outlast.core.change import Change
-from outlast.core.content import Content, Message, Text, ToolCall, ToolResult, attachments_of, text_of
+from outlast.core.content import Content, Message, Text, ToolCall, ToolResult, attachments_of, blobs_of, text_of
 from outlast.core.events import (
     Arguments,
     InputRequested,
@@ -34,7 +34,9 @@ EARLIER_TRY = "An earlier try may have acted, in whole or in part."
 
 class ShownOutcome(TypedDict, total=False):
     output: str
+    blob: str
     attachments: tuple[str, ...]
+    attachment_blobs: tuple[str, ...]
 
 
 class ShownCall(TypedDict):
@@ -48,7 +50,8 @@ class Outcome(Value):
 
     content: tuple[Content, ...]
     is_error: bool = False
-    is_cut: bool = False
+    blob: str = ""
+    """The whole of its text, if `content` has that cut."""
     taint: Taint = "public"
     """Any taint beyond what the tool declares, such as what a sub-agent saw."""
 
@@ -58,7 +61,12 @@ class Outcome(Value):
 
     def shown(self) -> ShownOutcome:
         """Return the fields that give the outcome in an event."""
-        return {"output": text_of(self.content), "attachments": attachments_of(self.content)}
+        return {
+            "output": text_of(self.content),
+            "blob": self.blob,
+            "attachments": attachments_of(self.content),
+            "attachment_blobs": blobs_of(self.content),
+        }
 
 
 def describe(change: Change, call_id: str) -> ShownCall:
@@ -103,7 +111,7 @@ def set_result(change: Change, call_id: str, outcome: Outcome, *, was_run: bool 
     result = ToolResult(call=call_id, content=content, is_error=outcome.is_error)
     change.add(Entry(message=Message(role="tool", parts=(result,))), at=reply_at + 1 + answered_before, taint=taint)
     change.head.position.count_tool_call(is_error=outcome.is_error)
-    change.head.position.has_cut_output |= outcome.is_cut
+    change.head.position.has_cut_output |= bool(outcome.blob)
 
 
 def end_with_outcome(change: Change, ended: StepEndFields, outcome: Outcome, by: str = "") -> None:
@@ -266,7 +274,7 @@ def record_late(
     if not is_trusted:
         return
     if call is None or call.uncertainty is None or call.uncertainty.receipt.token != claim.token:
-        change.head.position.has_cut_output |= outcome.is_cut
+        change.head.position.has_cut_output |= bool(outcome.blob)
         spec = change.spec.tool(tool) if change.head.turn or change.current else None
         returns = spec.returns if spec else "public"
         change.raise_taint(CONVERSATION, highest(returns, outcome.taint))

@@ -322,6 +322,8 @@ class OpenWork(Editable):
 
     requests: dict[str, int] = Field(default_factory=dict)
     """For each open request, by its `call`: the `seq` of the event that made it."""
+    asked_ms: dict[str, int] = Field(default_factory=dict)
+    """For each open request: when it was made. Format 1 did not keep that."""
     timers: dict[str, Timer] = Field(default_factory=dict)
     """By `call`: one for each wait for a time or a result, and for each request that has a deadline."""
     children: dict[str, Child] = Field(default_factory=dict)

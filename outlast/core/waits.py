@@ -117,7 +117,7 @@ class ReviewWait(_Wait):
 
     def requests(self, state: State, is_brief: bool) -> Iterator[Pending]:
         yield Pending(
-            id=_id_of(state, self.call),
+            **_identity(state, self.call),
             call=self.call,
             kind="review",
             detail=f"The stage {state.head.position.stage} is done, and {self.next_stage} is next.",
@@ -131,7 +131,7 @@ class LimitWait(_Wait):
     limit: Pending
 
     def requests(self, state: State, is_brief: bool) -> Iterator[Pending]:
-        yield self.limit.model_copy(update={"id": _id_of(state, self.limit.call)})
+        yield self.limit.model_copy(update=_identity(state, self.limit.call))
 
 
 @dataclass(frozen=True)
@@ -213,13 +213,14 @@ def next_deadline_ms(state: State) -> int:
     return min(filter(None, times), default=0)
 
 
-def _id_of(state: State, call: str) -> str | None:
-    """Return the id of a call's open request.
+def _identity(state: State, call: str) -> dict[str, Any]:
+    """Return the id of a call's open request, and when it was made.
 
     A call may be asked about more than once, so a request's id also has the `seq` of the event that asked.
     """
-    seq = state.head.turn.requests.get(call) if state.head.turn else None
-    return f"{call}.{seq}" if seq else None
+    turn = state.head.turn
+    seq, asked_ms = (turn.requests.get(call), turn.asked_ms.get(call)) if turn else (None, None)
+    return {"id": f"{call}.{seq}" if seq else None, "asked_at": timestamp(asked_ms) if asked_ms else None}
 
 
 def _deadline_of(state: State, call: str) -> str | None:
@@ -235,7 +236,7 @@ def _named(state: State, call_id: str, is_brief: bool) -> dict[str, Any]:
 
 def _about_call(state: State, call_id: str, kind: RequestKind, is_brief: bool, fields: dict[str, Any]) -> Pending:
     given = {name: value for name, value in fields.items() if value}
-    return Pending(id=_id_of(state, call_id), kind=kind, **_named(state, call_id, is_brief), **given)
+    return Pending(kind=kind, **_identity(state, call_id), **_named(state, call_id, is_brief), **given)
 
 
 def _waiting_call(state: State, call_id: str, kind: WaitKind, is_brief: bool) -> Waiting:

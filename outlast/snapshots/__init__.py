@@ -6,14 +6,17 @@ what its parent refers to, and to packs that it wrote itself under fresh keys. S
 
 from outlast.snapshots.authorship import OwnChanges, changes_between, has_records, store_changes
 from outlast.snapshots.copies import catch_up, is_behind
+from outlast.snapshots.plan import Scope
 from outlast.snapshots.references import changes, collect, needed_keys, verify
-from outlast.snapshots.restore import PartlyRestoredError, RestoredFiles, Scope, restore_snapshot
+from outlast.snapshots.rehearsal import Rehearsal
+from outlast.snapshots.restore import PartlyRestoredError, RestoredFiles, restore_snapshot
 from outlast.snapshots.take import Taken, take
 from outlast.snapshots.workspace import SnapshotError
 
 __all__ = [
     "OwnChanges",
     "PartlyRestoredError",
+    "Rehearsal",
     "RestoredFiles",
     "Scope",
     "SnapshotError",

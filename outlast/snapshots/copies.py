@@ -5,7 +5,8 @@ from collections.abc import Collection
 
 from outlast.core.record import RunRecord
 from outlast.snapshots.packs import Reader
-from outlast.snapshots.restore import make_root, not_ignored
+from outlast.snapshots.plan import not_ignored
+from outlast.snapshots.restore import make_root
 from outlast.snapshots.take import load_parent
 from outlast.snapshots.tree import Entry, differing, load, read_tree, remember, same
 from outlast.snapshots.workspace import SECRET, Workspace, unstored

@@ -93,5 +93,6 @@ class Draft:
         self.writer.flush(over_bytes=_SHARED_PACK_BYTES)
         tree = self._base.tree.changed(changes, self.writer)
         manifest = self._base.manifest if self._base.id else Manifest(first=tree.ref)
-        manifest = manifest._replace(head=self._workspace.git.head(), taken_ns=self._began_ns)
+        folder = str(self._workspace.root)
+        manifest = manifest._replace(head=self._workspace.git.head(), taken_ns=self._began_ns, folder=folder)
         return save(self.writer, tree, manifest, self._workspace.copy(), label)

@@ -162,6 +162,8 @@ class Manifest(NamedTuple):
     """The commit that Git had checked out."""
     taken_ns: int = 0
     """When the workspace was looked at. It places the snapshot among the records of the run's own changes."""
+    folder: str = ""
+    """The workspace's path on the machine that took the snapshot."""
 
     @property
     def root(self) -> Ref | None:
@@ -190,7 +192,8 @@ def read_manifest(reader: Reader, snapshot: str) -> Manifest:
             Copy(place, owner, root and Ref(*root), birth)
             for (place, owner, root), birth in zip(stored["copies"], births, strict=True)
         )
-        return Manifest(copies, stored["first"] and Ref(*stored["first"]), stored["head"], stored.get("taken_ns", 0))
+        first = stored["first"] and Ref(*stored["first"])
+        return Manifest(copies, first, stored["head"], stored.get("taken_ns", 0), stored.get("folder", ""))
     except (ValueError, KeyError, TypeError):
         raise damaged(reader.key(snapshot), "is not a snapshot") from None
 

@@ -28,6 +28,7 @@ MAX_TOTAL_BYTES = 2048 * MIB
 MAX_PATHS = 100_000
 UNREADABLE = "it cannot be read"
 SECRET = Entry("out", text="its name is that of a file of secrets")
+HOLDS_SECRET = Entry("out", text="it holds a secret of the agent's")
 TEMPORARY = ".outlast-000000000000-00000000"
 _CHUNK_BYTES = 256 * 1024
 _NEVER = re.compile(r"\.(git|hg|svn|jj)|\.outlast-[0-9a-f]{12}-[0-9a-f]{8}", re.IGNORECASE)
@@ -198,7 +199,7 @@ class Workspace:
                 return Entry("out", text=f"it is over {MAX_FILE_BYTES // MIB} MiB")
             data = file.readall() if stat.S_ISREG(status.st_mode) else b""
         if any(secret in data for secret in self._secrets):
-            return Entry("out", text="it holds a secret of the agent's")
+            return HOLDS_SECRET
         chunks = tuple(keep(data[at : at + _CHUNK_BYTES]) for at in range(0, len(data), _CHUNK_BYTES))
         # A second write within one tick of the file system's clock would leave the stamp as it is.
         tick_ns = _SECOND_NS // 10 if status.st_ctime_ns % _SECOND_NS else 2 * _SECOND_NS

@@ -1,7 +1,7 @@
 """A run's checkpoints in the store: one incremental for each version, and now and then a full one beside it."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -241,9 +241,9 @@ class Checkpoints:
     def _update_listing(self, header: Header, state: State, may_have_place: bool) -> None:
         """Give a run at rest its place. The new key comes before the old ones go, so that a listing finds one."""
         is_placed = is_at_rest(state) and not self._has_commands_for(state)
-        key = self.listing.put_place(header.summary, header.at_ms) if is_placed else ""
+        keys = self.listing.put_place(header.summary, header.at_ms) if is_placed else []
         if may_have_place:
-            self.drop_place(header.version - 1, but=key)
+            self.drop_place(header.version - 1, but=keys)
         if is_placed:
             self.listing.drop_marks(up_to=header.version)
 
@@ -255,12 +255,12 @@ class Checkpoints:
         inbox = f"{self.layout.uid}/inbox/"
         return any(key.removeprefix(inbox) not in state.applied for key in self._store.keys(inbox))
 
-    def drop_place(self, version: int, *, but: str = "") -> None:
+    def drop_place(self, version: int, *, but: Collection[str] = ()) -> None:
         """Take the run from the place in the index that this version gave it, if any."""
         if not version:
             return
         for each in self.between(version - 1, version, broken=[]):
-            self.listing.drop_place(each.header.summary.state, each.header.at_ms, but=but)
+            self.listing.drop_place(each.header.summary, each.header.at_ms, but=but)
 
     def _was_first(self, version: int, plain: bytes, floor: int) -> bool:
         """Return whether this writer was the first to create a version that is now below the floor.

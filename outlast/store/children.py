@@ -8,9 +8,9 @@ from outlast.core.change import Change
 from outlast.core.commands import Interrupt, Send
 from outlast.core.content import Text
 from outlast.core.cursor import ChildNotice
-from outlast.core.state import State
+from outlast.core.state import ITEMS, State
 from outlast.core.subagents import ChildEnding, ChildStatus
-from outlast.core.text import parse_arguments
+from outlast.core.text import clip, parse_arguments
 from outlast.core.tool_calls import Outcome
 from outlast.core.turn import Child
 from outlast.errors import DamagedError, DeletedRunError
@@ -19,9 +19,11 @@ from outlast.store.layout import DELETED, Layout
 from outlast.store.runs import StoredRun
 from outlast.store.stored_status import read_status
 
-_INHERITED = ("task_queue", "workspace", "folder", "labels", "context", "approve_all", "agent_file", "model")
+_INHERITED = ("task_queue", "labels", "context", "approve_all", "agent_file", "model")
+_WORKSPACE = ("workspace", "folder", "keeps_apart")
 _PRIORITY = ("priority", "fairness_key", "fairness_weight")
 _AFTER_EVERY_VERSION = 2**62
+_TASK_CHARS = 1000
 
 
 class ParentDeletedError(DeletedRunError):
@@ -108,12 +110,14 @@ def _deliver(parent: StoredRun, state: State, child_id: str) -> ChildNotice:
     stored = StoredRun(parent.store, child.record)
     is_new = stored.checkpoints.newest_version() == 0
     if not child.is_created:
-        inherited = {name: getattr(parent.record, name) for name in _INHERITED + _PRIORITY}
-        if child.record.parent and child_id not in state.calls:  # It works on an item of a fan-out.
-            earlier = fan_out.earlier_effects_of(parent.record, state, child)
-            inherited["parent"] = child.record.parent.model_copy(update={"earlier_effects": earlier})
-        StoredRun.create(parent.store, child.record.model_copy(update=inherited))
+        inherited = {name: getattr(parent.record, name) for name in _INHERITED + _WORKSPACE + _PRIORITY}
         task = _task_of(parent, state, child_id)
+        told = {"task": clip(task, _TASK_CHARS)}
+        if child_id not in state.calls:  # It works on an item of a fan-out.
+            item = clip(state.regions[ITEMS][child.item].message.text, _TASK_CHARS)
+            told = {"task": item, "earlier_effects": fan_out.earlier_effects_of(parent.record, state, child)}
+        inherited["parent"] = child.record.parent and child.record.parent.model_copy(update=told)
+        StoredRun.create(parent.store, child.record.model_copy(update=inherited))
         stored.put_command(Send(id=child.message, by=parent.record.run, text=task, ceiling=child.ceiling))
     for command in child.outbox:
         stored.put_command(command)

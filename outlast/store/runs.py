@@ -17,6 +17,7 @@ from outlast.core.record import RunRecord
 from outlast.core.spec import AgentSpec, ModelSpec
 from outlast.core.text import one_line
 from outlast.errors import DamagedError, DeletedRunError, UnknownRunError
+from outlast.store import untold
 from outlast.store.base import Store
 from outlast.store.checkpoints import Checkpoints
 from outlast.store.envelope import seal, unseal
@@ -67,6 +68,7 @@ class StoredRun:
         """Remove all of the run but a tombstone. The record goes last, so that a killed delete can be repeated."""
         self.store.create(self.checkpoints.layout.tombstone, b"")
         self.checkpoints.layout.erase()
+        untold.unmark_all(self.store, self.record)
         self.store.delete([RECORDS + self.record.run])
         self.checkpoints.listing.drop_marks()
 
@@ -113,6 +115,10 @@ class StoredRun:
         if digest == self.empty_spec.digest:
             return self.empty_spec
         return AgentSpec.model_validate_json(self._read_shared("spec", digest))
+
+    def specs(self) -> list[AgentSpec]:
+        """Return the agents that the run's own turns have begun with."""
+        return [self.spec(key.rpartition("/")[2]) for key in self.store.keys(self._key("spec", ""))]
 
     @cached_property
     def empty_spec(self) -> AgentSpec:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from outlast.core.base import MAX_MESSAGE_BYTES
 from outlast.core.commands import Command, Send, Withdraw
-from outlast.core.events import LoggedMessage, ScheduledMessage, timestamp
+from outlast.core.events import ScheduledMessage, logged_message, timestamp
 from outlast.core.lifecycle import after_commands, answered_by
 from outlast.core.progress import Snapshot, finished
-from outlast.core.summary import MAX_UNREAD, Summary, summarise
+from outlast.core.summary import MAX_UNREAD, Summary, recent_messages, summarise
 from outlast.core.text import clip
 from outlast.core.waits import BRIEF_CHARS
 from outlast.store.journal import now_ms
@@ -23,6 +24,8 @@ class StoredStatus:
     unapplied: int
     last_step: Snapshot | None = None
     """The step that ended last, if the run has been at rest since."""
+    recent_messages: tuple[str, ...] = ()
+    """In a whole status with a request: the last messages that the model has read."""
 
 
 def read_status(stored: StoredRun, *, whole: bool = False) -> StoredStatus:
@@ -32,22 +35,26 @@ def read_status(stored: StoredRun, *, whole: bool = False) -> StoredStatus:
     known = [each for each in commands if isinstance(each, Command)]
     newest = stored.checkpoints.newest()
     if newest is None:
-        summary = counting_commands(stored, Summary(state="starting"), known)
+        summary = counting_commands(stored, Summary(state="starting"), known, whole=whole)
         return StoredStatus(summary, 0, stored.record.created_at_ms, len(commands))
     header = newest.header
-    summary = header.summary
+    summary, messages = header.summary, tuple[str, ...]()
     if summary.unlisted or (whole and summary.is_brief):
-        summary = summarise(stored.checkpoints.load_at(header.version).state, brief=not whole)
-    summary = counting_commands(stored, summary, known)
+        state = stored.checkpoints.load_at(header.version).state
+        summary = summarise(state, brief=not whole)
+        messages = recent_messages(state) if whole and summary.pending else ()
+    summary = counting_commands(stored, summary, known, whole=whole)
     last_step = None
     if not summary.moves_by_itself:
         ends = [event for event in newest.events(stored.record) if event.type == "step.ended"]
         if ends:
             last_step = finished(ends[-1], header.at_ms, now_ms())
-    return StoredStatus(summary, header.version, header.at_ms, len(commands), last_step)
+    return StoredStatus(summary, header.version, header.at_ms, len(commands), last_step, messages)
 
 
-def counting_commands(stored: StoredRun, summary: Summary, commands: Sequence[Command]) -> Summary:
+def counting_commands(
+    stored: StoredRun, summary: Summary, commands: Sequence[Command], *, whole: bool = False
+) -> Summary:
     """Return the summary as it will be once the accepted commands and results have been applied."""
     if summary.waiting:
         waiting = still_waiting(stored, summary.waiting)
@@ -57,22 +64,25 @@ def counting_commands(stored: StoredRun, summary: Summary, commands: Sequence[Co
         return summary
     state, pending = after_commands(summary.state, summary.pending, commands)
     scheduled = {each.id: each for each in summary.scheduled}
+    max_chars = MAX_MESSAGE_BYTES if whole else BRIEF_CHARS
     unread = {each.command: each for each in summary.unread}
     for command in commands:
         if isinstance(command, Withdraw):
             scheduled.pop(command.message, None)
         elif isinstance(command, Send) and not answered_by(command, summary.pending):
-            text = clip(command.text, BRIEF_CHARS)
             if command.at:
+                text = clip(command.text, max_chars)
                 scheduled.setdefault(
                     command.id, ScheduledMessage(id=command.id, at=timestamp(command.at), text=text, by=command.by)
                 )
             else:
-                unread.setdefault(command.id, LoggedMessage(command=command.id, text=text, by=command.by))
+                unread.setdefault(
+                    command.id, logged_message(command.id, command.message, command.by, max_chars=max_chars)
+                )
     changed = {
         "state": state,
         "pending": pending,
         "scheduled": tuple(sorted(scheduled.values(), key=lambda each: each.at)),
-        "unread": tuple(unread.values())[-MAX_UNREAD:],
+        "unread": tuple(unread.values())[0 if whole else -MAX_UNREAD :],
     }
     return summary.model_copy(update=changed | ({} if state == summary.state else {"result": None, "error": None}))

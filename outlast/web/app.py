@@ -18,7 +18,7 @@ from outlast.public_url import read_public_url
 from outlast.web import pages
 from outlast.web.auth import GuardedRoute, HostOriginMiddleware, checked_hosts, checked_origins
 from outlast.web.errors import Json, answer
-from outlast.web.routes import callbacks, checkpoints, commands, runs, stream
+from outlast.web.routes import callbacks, checkpoints, commands, fates, runs, stream
 from outlast.web.schemas import Failure
 from outlast.web.site import Site
 from outlast.web.tokens import load_tokens
@@ -79,8 +79,9 @@ def create_app(
     )
     app.state.site = site
     app.add_middleware(HostOriginMiddleware, *allowed)
-    for router in (_about, runs.router, stream.router, commands.router, callbacks.router, checkpoints.router):
-        app.include_router(router)
+    app.include_router(_about)
+    for module in (runs, stream, fates, commands, callbacks, checkpoints):
+        app.include_router(module.router)
     return app
 
 

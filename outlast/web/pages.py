@@ -19,8 +19,8 @@ async def _file(request: Request) -> Response:
     name = request.path_params.get("name", "index.html")
     if name == "wording.js":
         return _wording()
-    for path in _FOLDER.glob("*"):
-        if path.name == name and path.suffix in _TYPES:
+    for path in _FOLDER.rglob("*"):
+        if path.relative_to(_FOLDER).as_posix() == name and path.suffix in _TYPES:
             return FileResponse(path, media_type=_TYPES[path.suffix], headers={"Cache-Control": "no-cache"})
     raise HTTPException(404)
 
@@ -33,4 +33,4 @@ def _wording() -> Response:
     return Response(script, media_type=_TYPES[".js"], headers={"Cache-Control": "no-cache"})
 
 
-routes = [Route("/", _file), Route("/console/{name}", _file)]
+routes = [Route("/", _file), Route("/console/{name:path}", _file)]

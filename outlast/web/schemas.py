@@ -6,7 +6,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator
 
-from outlast.client import Status
+from outlast.client import CommandFate, Counts, RequestFate, Status
 from outlast.core.base import ID_PATTERN
 from outlast.core.content import File, Image
 from outlast.core.settings import AnyCase
@@ -16,7 +16,7 @@ from outlast.errors import UsageError
 T = TypeVar("T")
 ID = f"^{ID_PATTERN}$"
 MAX_NUMBER = 2**53 - 1
-SPEC = "A version, `latest`, `fullest`, `turn:N` or `timestamp:ISO`."
+SPEC = "A version, `latest`, `fullest`, `turn:N`, `before:CALL`, `before:SEQ` or `timestamp:ISO`."
 Code = Literal[
     "invalid",
     "unauthorized",
@@ -109,6 +109,11 @@ class Send(_Message, Reasoned):
     """The question or review in `pending` that this answers. It is refused if that no longer waits."""
 
 
+class Cancel(Reasoned):
+    call: str = Field(default="", max_length=1000)
+    """A request in `pending`, such as a limit. The cancel is refused if that no longer waits."""
+
+
 class Deny(Reasoned):
     call: Short
     """As `pending` names it."""
@@ -166,7 +171,7 @@ class Fork(Restore):
     agent: AgentName | None = None
     """Another agent that a worker serves."""
     workspace: Short | None = None
-    """A folder inside the server's workspace root. `files` needs one."""
+    """A folder inside the server's workspace root. By default, a run with snapshots is forked into a new one."""
 
 
 class Health(_Shape):
@@ -188,6 +193,35 @@ class RunStatus(Status):
 class Page(BaseModel, Generic[T]):
     items: list[T]
     next: str | int | None = Field(description="Where the following page starts, or null on the last.")
+
+
+class RunPage(Page[RunStatus]):
+    counts: Counts | None
+
+
+class InboxPage(Page[RunStatus]):
+    """Each item's `pending` has the requests that fit."""
+
+    total: int = Field(description="How many runs fit, on all pages.")
+    requests: int = Field(description="How many of their requests do.")
+    agents: dict[str, int] = Field(description="With `kinds`, all the requests that wait, whatever was asked for.")
+    kinds: dict[str, int]
+
+
+class Held(_Shape):
+    """What keeps the run from going on: its `health`, if that is wrong or `paused`, or `unknown` with Temporal down."""
+
+    word: str
+    reason: str
+    fix: str | None
+
+
+class FateOfCommand(CommandFate):
+    held: Held | None
+
+
+class FateOfRequest(RequestFate):
+    held: Held | None
 
 
 class Served(_Shape):

@@ -31,6 +31,7 @@ from outlast.worker.recovery import find_leftovers, recover
 from outlast.worker.requests import request_activities
 from outlast.worker.search_attributes import register_attributes
 from outlast.worker.stalls import stalled_steps
+from outlast.worker.untold_commands import deliver_untold_commands
 from outlast.workflows.run import RunWorkflow
 
 _SLOTS = 50_000
@@ -59,6 +60,7 @@ class Engine:
         temporal = self._connection.temporal
         self.host.has_search_attributes = bool(self._connection.server) or await register_attributes(temporal)
         self._start_background_task(share_steps(self.host, temporal))
+        self._start_background_task(deliver_untold_commands(self.host, self._connection, self._workers))
         if self._connection.server:
             self._start_background_task(self._keep_server_up())
         if self.host.observers.notifier:

@@ -162,14 +162,16 @@ async def test_one_budget_covers_the_whole_tree_and_one_answer_extends_it(world,
 
     request = await until_pending(turn.run, "limit")
 
-    status = await turn.run.status()
-    spent = status.usage.input_tokens + status.usage.output_tokens
-    runs = [turn.run.id]
-    for run in runs:
-        runs += children_of(world, run)
-    calls = [each for run in runs for each in world.events(run, "step.ended") if each.kind == "model_call"]
+    async def status_with_every_call_counted():  # A leaf may still be using up its share.
+        status, runs = await turn.run.status(), [turn.run.id]
+        for run in runs:
+            runs += children_of(world, run)
+        calls = [each for run in runs for each in world.events(run, "step.ended") if each.kind == "model_call"]
+        return status.usage.input_tokens + status.usage.output_tokens == 10 * len(calls) and status
+
+    status = await until(status_with_every_call_counted)
     assert [each.call for each in status.pending] == [request.call] == ["max_tokens"]
-    assert spent == 10 * len(calls) and 50 <= spent < 50 + 4 * 10
+    assert 50 <= status.usage.input_tokens + status.usage.output_tokens < 50 + 4 * 10
 
     await turn.run.extend(tokens=1000)
     assert await turn.result() == "Merged."

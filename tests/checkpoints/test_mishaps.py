@@ -235,7 +235,7 @@ async def test_prune_keeps_the_files_of_a_fork_of_a_fork_that_had_no_snapshot_ye
         **CODER,
     )
     await (turn := await send()).result()
-    first = await turn.run.fork("latest")
+    first = await turn.run.fork("latest", workspace=world.workspace)
     (world.workspace / "b").write_text("b" * 100_000)
     await (await send(run=first.run)).result()
     second = await client.run(first.run).fork(first.version, files=True, workspace=tmp_path / "fork")

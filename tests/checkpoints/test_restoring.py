@@ -37,7 +37,8 @@ async def test_calls_that_were_open_get_the_results_that_they_went_on_to_have(st
 
     assert run.said() == ["Pay.", "paid ann", "paid bob"]
     assert [step.kind for step in run.state.steps.values()] == ["model_call"]
-    assert [(each.arguments, each.status) for each in restored.writes] == [({"to": "bob"}, "completed")]
+    stay = [(each.arguments["to"], each.status) for each in restored.writes]
+    assert stay == [("ann", "completed"), ("bob", "completed")], "the first was under way at the checkpoint"
     assert (run.state.head.position.usage.cost_usd, run.state.head.spent.cost_usd) == (0.25, 0.5)
     check_run(run.stored, ended=False)
 

@@ -63,7 +63,7 @@ async def test_a_fork_shares_images_and_leaves_the_run_as_it_is(world, client, s
     assert await turn.run.fork("latest", id=forked.run) == forked
     assert await (await send("Again.", run=forked.run)).result() == "pixels 3"
     assert await turn.run.checkpoints() == listed
-    for bad, problem in (({"id": turn.run.id}, "already"), ({"files": True}, "workspace of its own")):
+    for bad, problem in (({"id": turn.run.id}, "already"), ({"files": True}, "has no files")):
         with pytest.raises(UsageError, match=problem):
             await turn.run.fork(1, **bad)
     with pytest.raises(UsageError, match=forked.run):

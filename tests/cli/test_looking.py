@@ -36,6 +36,8 @@ def test_every_surface_tells_a_stuck_step_from_a_waiting_one(sh):
 
     assert listed() == {run, idle} and listed("--label", "team=a") == {run} and listed("--agent", "nobody") == {idle}
     assert listed("--limit", "1") in ({run}, {idle})
+    assert listed("--search", "STUCK") == {run} and listed("--state", "trouble", "--since", "1h") == {run, idle}
+    assert listed("--before", "1h") == set() and "such as 2h" in sh.quick("ps", "--since", "noon").exits(2).err
     assert listed("--state", " RUNNING") == {run} and listed("--state", "paused") == set()
 
     terminal = sh.terminal("top")

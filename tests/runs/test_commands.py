@@ -1,16 +1,17 @@
 """Commands keep the order of their acceptance, and a request takes one answer."""
 
 import asyncio
+import sys
 import time
 
 import pytest
 
-from outlast import Agent, Client, ConflictError, Worker
+from outlast import Agent, Client, ConflictError, UsageError, Worker
 from outlast.client.commands import first_answer, make_command
 from outlast.core.commands import Approve
 from outlast.models import ScriptedModel, call
 from tests.support.tools import append
-from tests.support.world import until
+from tests.support.world import until, until_state
 
 ASKS = {"tools": [append], "approvals": {"append": "ask"}}
 
@@ -104,3 +105,58 @@ async def test_with_no_worker_a_cancel_ends_the_run_and_keeps_its_regions(world,
     await until(lambda: world.events(turn.run, "command.failed"))
     assert (await turn.run.status()).state == "cancelled" and (await turn.run.verify()).ok
     assert [entry.message.text for entry in world.check(turn.run).regions["notes"]] == ["Kept."]
+
+
+DYING_SENDER = """
+import asyncio, os, sys
+from outlast import Client
+from outlast.client.backend import Backend
+from outlast.store.runs import StoredRun
+
+owner, method = {"signal": (Backend, "signal"), "inbox": (StoredRun, "put_command")}[sys.argv[1]]
+setattr(owner, method, lambda *_: os.kill(os.getpid(), 9))
+
+async def main():
+    run = (await Client.connect()).run(sys.argv[2])
+    await eval(sys.argv[3])
+
+asyncio.run(main())
+"""
+
+
+async def test_a_worker_delivers_what_a_sender_had_stored_when_it_was_killed(world, client, serve, send):
+    await serve(lambda request: "Done." if request.replies else call("append", line=request.run_id), **ASKS)
+    runs = [(await send()).run for _ in range(3)]
+    calls = [(await run.wait()).pending[0].call for run in runs]
+    senders = [
+        ("signal", runs[0].id, f"run.approve({calls[0]!r})"),
+        ("inbox", runs[1].id, f"run.approve({calls[1]!r})"),
+        ("signal", runs[2].id, f"run.fork('latest', id='{world.name}-fork')"),
+    ]
+    for process in [world.spawn(sys.executable, "-c", DYING_SENDER, *each) for each in senders]:
+        assert await asyncio.to_thread(process.wait) == -9
+
+    await until(lambda: sorted(world.lines()) == sorted(run.id for run in runs[:2]))
+    await until_state(client.run(f"{world.name}-fork"), "paused")
+    await until(lambda: not client._backend.store.keys("untold/"))
+
+
+async def test_the_fate_of_a_command_follows_the_log(world, client):
+    agent = Agent(name=world.name, model=ScriptedModel([call("append", line="x"), "Done."]), **ASKS)
+    async with Worker(agent, grace=0):
+        run = (await client.send(agent, "Go.", workspace=world.workspace)).run
+        (request,) = (await run.wait()).pending
+    assert (await run.request_fate(request.id)).state == "open"
+    await run.send("Never read.", command_id="head")  # Every checkpoint has that word in it.
+    await run.interrupt(by="ann", command_id="stop")
+    await run.approve(request.id, by="bo", command_id="late")
+    assert [(await run.command_fate(each)).state for each in ("late", "regions")] == ["saved", "unknown"]
+
+    async with Worker(agent, grace=0):
+        await run.wait("ended")
+    fates = [await run.command_fate(each) for each in ("head", "stop", "late", "regions")]
+    assert [each.state for each in fates] == ["applied", "applied", "refused", "unknown"]
+    decided = await run.request_fate(request.id)
+    assert (decided.state, decided.decision, decided.by, world.lines()) == ("decided", "withdrawn", "ann", [])
+    with pytest.raises(UsageError, match="has made no request"):
+        await run.request_fate(f"{request.call}.1")

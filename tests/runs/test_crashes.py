@@ -1,6 +1,7 @@
 """Real workers, really killed."""
 
 import asyncio
+import glob
 import os
 import signal
 
@@ -295,7 +296,7 @@ async def test_a_worker_that_starts_leaves_a_live_workers_run_alone(world, clien
     await world.until_line("paid")
     (live,) = [path.name for path in (world.home / "workers").iterdir()]
     world.worker(name="same")
-    await until(lambda: len(list((world.home / "workers").glob("*/*/"))) == 2)
+    await until(lambda: len(glob.glob("*/*/", root_dir=world.home / "workers")) == 2)
     handle = (await client._backend.connection()).temporal.get_workflow_handle(turn.run.id)
     for incarnation in (live, "0123456789ab"):
         await handle.signal("worker_restarted", {"incarnation": incarnation})

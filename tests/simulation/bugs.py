@@ -30,6 +30,7 @@ from outlast.core.shares import Pool
 from outlast.store import children, results
 from outlast.store.checkpoints import Checkpoints
 from outlast.store.runs import StoredRun
+from outlast.worker import untold_commands
 from outlast.workflows.scheduler import Scheduler
 
 
@@ -150,6 +151,9 @@ WAITS = {
     ],
     "deferring-tool-taken-for-undone": [
         Edit(recovery.reconcile_call, "(tool.defers or uncertainty.is_deferred)", "False")
+    ],
+    "untold-command-left-waiting": [
+        Edit(untold_commands.deliver_untold_commands, "if keys):", "if False):"),
     ],
 }
 BUGS = RACES | TREES | WAITS | OTHERS

@@ -232,13 +232,19 @@ class Person:
             ends = await asyncio.gather(*answers, return_exceptions=True)
             is_one_refused = any(isinstance(each, BaseException) for each in ends)
             self._checks.require(is_one_refused, f"both answers to {request.id} of {run.id} were acknowledged")
+            winner = next((each for each in ends if isinstance(each, str)), None)
+            fate = await self.client.run(request.child or run.id).request_fate(request.id.rpartition("/")[2])
+            is_told_right = winner is None or fate.command in (winner, None) or fate.by != "a person"
+            self._checks.require(is_told_right, f"{winner} won {request.id} of {run.id}, and its fate is {fate}")
 
     def _note_approval(self, run, request):
         self._checks.runs[request.child or run.id].approved.add(request.call.rpartition("/")[2])
 
     async def answer_request(self, run, request):
         chance = self._random.random()
-        if request.kind == "limit":
+        if request.kind == "limit" and chance < 0.05:
+            await self._acknowledged(run, run.cancel, call=request.id)
+        elif request.kind == "limit":
             self._steps_in_below(run)
             amounts = self._random.choice([{}, {}, {}, {"steps": 3, "tokens": 400, "cost_usd": 0.004, "duration": 9}])
             await self._acknowledged(run, run.extend, call=request.id, **amounts)

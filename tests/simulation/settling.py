@@ -9,7 +9,10 @@ from outlast import OutlastError
 from outlast.client.health import health
 from outlast.client.wording import Health
 from outlast.errors import UnknownRunError
+from outlast.store import untold
+from outlast.store.base import off_loop
 from tests.simulation.people import Person
+from tests.simulation.temporal_client import QUEUE
 
 _TIME_TO_SETTLE_S = 3 * 3600
 _CHECKPOINTS_TO_SETTLE = 20_000
@@ -75,7 +78,9 @@ class Operator(Person):
         if self._checks.is_damaged:  # A listing reads only the newest checkpoint.
             status = await run.status()
         told = status.plain()["health"]
-        if told["fix"] and quiet_s > 5:
+        # Workers must deliver a person's command by themselves, whatever became of its sender.
+        is_untold = told["word"] == Health.NO_WORKFLOW and run.id in await self._untold_runs()
+        if told["fix"] and quiet_s > 5 and not is_untold:
             self._world.say(f"{status.run} is {told['word']}, and the advice is `{told['fix']}`")
             verb, meant = told["fix"].split()[1:3]
             if verb in ("resume", "interrupt", "cancel", "send"):
@@ -93,6 +98,9 @@ class Operator(Person):
         elif status.deferred or status.wake_at:
             self._check_waiting_is_free(status, quiet_s)
             await self.give_results(run, status)
+
+    async def _untold_runs(self):
+        return await off_loop(untold.marks, self.store, [QUEUE])
 
     async def _delete_after_its_forks(self, run):
         for log in list(self._checks.runs.values()):

@@ -9,10 +9,12 @@ from typing import NamedTuple
 from outlast.activities.config import WorkerConfig
 from outlast.activities.host import Host
 from outlast.activities.runner import Delivery, ParkedError, RetryError, run_commit, run_steps
+from outlast.connection import Connection
 from outlast.core.cursor import Commit, Cursor
 from outlast.worker.engine import Engine, wake
 from outlast.worker.recovery import find_leftovers, recover
 from outlast.worker.system import RealSystem
+from outlast.worker.untold_commands import deliver_untold_commands
 from outlast.workflows.scheduler import ActivityFailed
 from tests.simulation.medium import SimulatedStore
 from tests.simulation.processes import Process
@@ -101,6 +103,7 @@ class Worker:
     async def _start(self):
         leftovers = await find_leftovers(self.host, self.machine, [QUEUE])
         self._is_polling = True
+        self.process.start(deliver_untold_commands(self.host, Connection(self._temporal, "it", None), [QUEUE]))
         await recover(self.host, self.machine, self._temporal, leftovers)
 
     def kill(self):

@@ -1,7 +1,12 @@
 """The index by which runs are listed, on a real store with no server: none of these runs needs one."""
 
 import asyncio
+import json
 from contextlib import closing
+from datetime import timedelta
+from functools import partial
+from itertools import count
+from unittest.mock import ANY
 
 import pytest
 
@@ -10,19 +15,18 @@ from outlast.checkpoints.delete import erase, write_tombstone
 from outlast.client.backend import Backend
 from outlast.client.run_list import open_in_store
 from outlast.core.command_handlers import apply_command
-from outlast.core.commands import COMMAND_TYPES, Send
-from outlast.core.record import RunRecord
-from outlast.core.spec import AgentSpec, ModelSpec
+from outlast.core.commands import Send
+from outlast.core.events import timestamp
 from outlast.errors import DeletedRunError, StoreError, UsageError
 from outlast.store import index
+from outlast.store.envelope import seal, unseal
 from outlast.store.journal import Journal
 from outlast.store.runs import StoredRun
 from outlast.store.sqlite import SqliteStore
+from tests.support.stored_runs import apply, ask, new_run
 
-SPEC = AgentSpec(name="a", models=(ModelSpec(name="scripted:"),))
 
-
-class StateCache(SqliteStore):
+class CountingStore(SqliteStore):
     records_read = 0
     refuses = "nothing"
 
@@ -38,34 +42,9 @@ class StateCache(SqliteStore):
 
 @pytest.fixture
 def store(tmp_path):
-    with closing(StateCache(tmp_path / "store.db")) as store:
+    with closing(CountingStore(tmp_path / "store.db")) as store:
         store._writer.execute("PRAGMA synchronous = OFF")
         yield store
-
-
-def new_run(store, run, agent="a"):
-    record = RunRecord(run=run, uid=run.encode().hex(), agent=agent, task_queue="q", created_at_ms=1)
-    return Journal(StoredRun.create(store, record), SPEC)
-
-
-async def apply(journal, *types):
-    for type in types:
-        text = {"text": "Go."} if type == "send" else {}
-        command = COMMAND_TYPES[type](id=f"{type}-{journal.state.version}", **text)
-        journal.stored.put_command(command)
-        await journal.transact(lambda change, command=command: apply_command(change, command))
-        journal.stored.drop_commands([command.id])
-
-
-async def ask(journal):
-    """Leave the run waiting for a person to extend its budget."""
-
-    def use_up_steps(change):
-        change.turn.steps.clear()
-        change.turn.model_calls = change.turn.limits.max_steps
-
-    await apply(journal, "send")
-    await journal.transact(use_up_steps)
 
 
 async def no_workflow(*_):
@@ -201,3 +180,98 @@ async def test_a_run_whose_end_could_not_be_indexed_is_listed_as_ended_all_the_s
 async def test_a_bad_page_is_refused(store, given):
     with pytest.raises(UsageError, match=next(iter(given))):
         await Client(Backend(store)).runs(**given)
+
+
+@pytest.fixture
+def client(store, monkeypatch):
+    monkeypatch.setattr(Backend, "describe", no_workflow)
+    return Client(Backend(store))
+
+
+async def found(client, **filters):
+    return [each.run for each in await client.runs(**filters)]
+
+
+async def test_a_search_covers_every_run_and_reads_each_only_once(store, client):
+    day_ms, now_ms = 86_400_000, client._backend.now_ms()
+    for age in range(30):
+        labels = {"team": "Billing" if age % 10 == 9 else "web"}
+        run = new_run(store, f"old-{age}", "ab"[age % 2], labels=labels, clock_ms=lambda age=age: now_ms - age * day_ms)
+        await apply(run, "send", "cancel")
+    await apply(new_run(store, "on-hold", labels={"team": "billing"}), "pause")
+
+    assert await found(client, search=" BILLING ") == ["on-hold", "old-9", "old-19", "old-29"]
+    store.records_read = 0
+    assert await found(client, search="team=bill cancel d-2") == ["old-29"]
+    assert await found(client, search="paused") == ["on-hold"]
+    assert await found(client, all=True, since="60h", before=timedelta(hours=12)) == ["old-1", "old-2"]
+    assert await found(client, search="old", agent="b", before=timestamp(now_ms - 26 * day_ms)) == ["old-27", "old-29"]
+    assert store.records_read == 6, "only those that were shown"
+
+    page, counts = await client.runs_with_counts(search="billing", states=["cancelled"], limit=1)
+    assert ([each.run for each in page], counts.total) == (["old-9"], 3)
+    assert (counts.states, counts.agents) == ({"paused": 1, "cancelled": 3}, {"a": 1, "b": 3})
+
+
+async def test_runs_in_trouble_come_first_on_every_page_and_so_does_one_that_should_have_woken(store, client):
+    then_ms = client._backend.now_ms() - 60_000
+    for run, delay_s in (("late", 10), ("asleep", 3600)):
+        later = Send(id="later", text="Go.", delay=delay_s)
+        await new_run(store, run, clock_ms=lambda: then_ms).transact(partial(apply_command, command=later))
+    await apply(new_run(store, "lost"), "send")
+    await apply(new_run(store, "paused"), "pause")
+
+    first, counts = await client.runs_with_counts(limit=1)
+    rest = await client.runs(limit=5, after=first[0].place)
+    assert [each.run for each in first + rest] == ["lost", "late", "paused", "asleep"]
+    assert (counts.trouble, counts.health["no workflow"]) == (2, 2)
+    assert await found(client, search="trouble") == ["lost", "late"]
+
+    await apply(Journal(StoredRun.open(store, "asleep"), None), "cancel")
+    assert [key.rpartition("-")[2] for key in store.keys("due/")] == ["late"]
+
+
+async def test_the_inbox_is_oldest_first_by_request_whatever_has_happened_to_its_run_since(store, client, monkeypatch):
+    monkeypatch.setattr("outlast.store.journal.now_ms", count(10**12, 1000).__next__)
+    journals = [new_run(store, f"r{9 - number}", "ab"[number % 2]) for number in range(7)]
+    for number, journal in enumerate(journals):
+        await ask(journal, f"Refund order Ö-{number}.")
+    await apply(journals[0], "pause")
+
+    pages = [await client.inbox(limit=3)]
+    while pages[-1].next:
+        pages.append(await client.inbox(limit=3, after=pages[-1].next))
+    assert [[each.run for each in page.items] for page in pages] == [["r9", "r8", "r7"], ["r6", "r5", "r4"], ["r3"]]
+    assert {(page.total, page.requests) for page in pages} == {(7, 7)}
+    narrowed = await client.inbox(search="ö-3", agent="b", kinds=["limit"])
+    assert [(each.run, each.recent_messages) for each in narrowed.items] == [("r6", ("Refund order Ö-3.",))]
+    assert (narrowed.total, narrowed.agents, narrowed.kinds) == (1, {"a": 4, "b": 3}, {"limit": 7})
+    assert (await client.inbox(kinds=["approval"])).total == 0
+
+
+async def test_a_key_that_a_crash_has_left_behind_is_neither_counted_nor_holds_any_content(store, client):
+    await ask(journal := new_run(store, "r"), "A secret plan.")
+    (key,) = store.keys("asking/")
+    (value,) = store.get([key])
+    await apply(journal, "cancel")
+    store.create(key, value)
+
+    assert (await client.runs_with_counts(all=True))[1].states == {"cancelled": 1}
+    assert (await client.inbox())[:4] == ([], None, 0, 0)
+    assert json.loads(unseal(key, value))["pending"] == [{"call": "", "kind": "limit", "asked_at": ANY}]
+
+
+async def test_runs_that_format_1_indexed_with_no_outline_are_found_too(store, client):
+    await apply(new_run(store, "r"), "send", "cancel")
+    store.delete(keys := store.keys("ended/"))
+    store.create(keys[0], seal(b""))
+    assert await found(client, search="cancelled") == ["r"]
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [({"since": "soon"}, "such as 2h"), ({"health": "ill"}, "no health ill"), ({"search": "x" * 501}, "500 char")],
+)
+async def test_a_bad_filter_is_refused(client, given, said):
+    with pytest.raises(UsageError, match=said):
+        await client.runs(**given)

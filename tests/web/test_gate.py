@@ -20,7 +20,7 @@ from tests.web.serving import READ_TOKEN, TOKEN, caller, listening, refusal, set
 def routes_of(app, run):
     """Every method and path but those of the console's files."""
     found = [(method, each.path) for each in iter_route_contexts(app.routes) for method in each.methods]
-    return [(method, path.replace("{run}", run)) for method, path in found if path not in ("/", "/console/{name}")]
+    return [(method, path.replace("{run}", run)) for method, path in found if path.startswith("/v1/")]
 
 
 async def test_every_route_refuses_a_missing_token_and_every_command_the_read_only_one(api, world, serve, start):
@@ -40,7 +40,7 @@ async def test_every_route_refuses_a_missing_token_and_every_command_the_read_on
             assert refusal(answer) == (401, "unauthorized"), (method, path)
         answer = await api.request(method, path, headers={"Authorization": f"bearer  {READ_TOKEN}"}, json={})
         if method == "GET":
-            assert answer.status_code == 200 or "is missing" in answer.text, path
+            assert answer.status_code == 200 or "is missing" in answer.text or "in the path" in answer.text, path
         else:
             assert refusal(answer) == (403, "read_only"), path
     assert world.events(world.name) == before

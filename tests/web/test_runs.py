@@ -189,8 +189,8 @@ async def test_lists_come_in_pages_and_the_inbox_clips_nothing(api, world, serve
     assert [each["agent"] for each in await every("/v1/runs", parent=f"{world.name}-3", limit=9)] == ["helper"]
     inbox = await every("/v1/inbox", limit=1)
     assert [(each["run"][-1], each["pending"][0]["arguments"]) for each in inbox] == [
-        ("4", {"line": line}),
         ("3", {"line": line}),
+        ("4", {"line": line}),
     ]
 
 

@@ -93,8 +93,6 @@ async def _serve_until_restored(run: Run, restoring: PendingRestore, service: Se
 async def fork(args: Namespace) -> int:
     service, workspace = Service(args.grace), inputs.absolute(args.workspace) if args.workspace else None
     files = _which_files(args)
-    if files and not workspace:
-        raise UsageError("--files needs --workspace DIR, so that the fork does not overwrite the run's own files.")
     if workspace and not os.path.isdir(workspace) and (os.path.lexists(workspace) or not files):
         raise UsageError(f"The workspace {workspace} is not a folder. Give another, or have --files make a new one.")
     try:
@@ -115,6 +113,10 @@ async def fork(args: Namespace) -> int:
         done = await _serve_until_restored(client.run(begun.run), begun, service)
     if isinstance(done, int):
         return done
+    if not (workspace or done.workspace or args.json):
+        err.line(
+            *_warning(f"With no snapshots, the fork works in the same folder as {run.id}. --workspace names another.")
+        )
     undo = status_lines.typed("restore", done.run, options=f"--to={done.version - 1} --files") if had_files else None
     return _report(done, f"Forked {done.run} from checkpoint {done.restored_from} of {run.id}", undo, args)
 
@@ -139,8 +141,10 @@ def _report(done: Restored, headline: str, undo: str | None, args: Namespace) ->
 def consequences(done: Restored) -> list[Line]:
     """Return the lines that say what a restore changed, and what it could not undo."""
     lines: list[Line] = []
+    if done.workspace:
+        lines.append([f"It works in {one_line(done.workspace, 1000)}"])
     if files := done.files:
-        lines += _file_lines(files)
+        lines += _file_lines(files, is_fork=bool(done.origin))
         if files.has_commits:
             lines.append(_warning("Git's HEAD has moved since then. The commits stay: see `git log` and `git status`."))
     if done.kept_conversation:
@@ -155,15 +159,16 @@ def consequences(done: Restored) -> list[Line]:
             _warning(f"Later checkpoints are damaged ({versions}), so there may be writes that are not listed.")
         )
     if done.write_count:
-        scope = "whose effects outside the workspace stay" if files else "whose effects stay"
+        scope = "whose effects outside the workspace stay" if files and not done.origin else "whose effects stay"
         lines.append([f"{status_lines.count(done.write_count, 'write')} since then, {scope}:"])
         lines += listed_writes(done.writes, done.write_count)
     return lines
 
 
-def _file_lines(files: FilesRestored) -> list[Line]:
+def _file_lines(files: FilesRestored, *, is_fork: bool) -> list[Line]:
     lines: list[Line] = [[f"Files: {files.written:,} put back, {files.removed:,} removed."]]
-    lines += [[f"  put back {one_line(path, 300)}"] for path in files.written_files]
+    if not is_fork:  # A fork is given every file.
+        lines += [[f"  put back {one_line(path, 300)}"] for path in files.written_files]
     lines += [[f"  removed  {one_line(path, 300)}"] for path in files.removed_files]
     lines += [_warning(f"{one_line(path, 300)} is left as it is: {why}.") for path, why in files.left.items()]
     if files.conflicts:

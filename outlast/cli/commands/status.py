@@ -46,6 +46,8 @@ def _facts(status: Status, link: str | None, queued: str) -> list[Line]:
         "Cost": usage.cost_usd and f"about ${usage.cost_usd:,.4f}",
         "Taint": status.taint != "public" and status.taint,
         "Parent": status.parent,
+        "Task": status.task,
+        "Fork of": status.origin,
         "Started": f"{status_lines.ago(status.created_at)}, last changed {status_lines.ago(status.updated_at)}",
         "Labels": ", ".join(f"{key}={value}" for key, value in status.labels.items()),
         "Inbox": queued,
@@ -93,19 +95,25 @@ def _current_activity(status: Status, *, is_open: bool, served: bool) -> list[Li
 
 async def matching(client: Client, args: Namespace, limit: int | None = None) -> list[Status]:
     states = [each.strip().lower().replace("-", "_") for given in args.state for each in given.split(",")]
-    agent = args.agent and args.agent.strip()
     states = [each.replace(" ", "_") for each in states]
-    labels = inputs.labels(args.label)
-    # --state also takes health words, such as `stuck`. The client knows only states, so those are matched here.
-    health_words = {each.name.lower() for each in Health} - set(get_args(RunState))
-    if not health_words.intersection(states):
-        return await client.runs(all=args.all, states=states, agent=agent, labels=labels, limit=limit)
-    found = await client.runs(all=args.all, agent=agent, labels=labels)
-    return [each for each in found if {each.state, status_lines.health(each).word.name.lower()} & set(states)][:limit]
+    # --state also takes the words for health, such as `stuck`.
+    words = {"trouble": "trouble"} | {each.name.lower(): each.value for each in Health}
+    healths = {each: words[each] for each in states if each in words and each not in get_args(RunState)}
+    return await client.runs(
+        all=args.all,
+        states=[each for each in states if each not in healths],
+        health=list(healths.values()),
+        agent=args.agent and args.agent.strip(),
+        labels=inputs.labels(args.label),
+        search=args.search,
+        since=args.since,
+        before=args.before,
+        limit=limit,
+    )
 
 
 def none_found(args: Namespace) -> str:
-    if args.state or args.agent or args.label:
+    if args.state or args.agent or args.label or args.search or args.since or args.before:
         return "No runs match."
     return "There are no runs." if args.all else "There are no open runs. --all lists those that have ended."
 

@@ -9,12 +9,14 @@ import { facts, healthPill, problemLine, runLink } from "./parts.js";
 import { poll } from "./poll.js";
 import { session } from "./session.js";
 import { timeline } from "./timeline.js";
+import { readable } from "./visible.js";
 import { ENDED } from "./words.js";
 
 const FIRST_CHILDREN = 20;
+const MAX_FORKS = 200;
 const NEARLY_FULL = 0.85;
 
-export function details(run, signal, onRestored) {
+export function details(run, signal, goBack) {
   let [isStale, wantedChildren, hasOpenChildren, status, shown] = [true, FIRST_CHILDREN, false, null, null];
   const [figures, regions, children, problem] = [h("div"), h("ul.regions"), h("ul.children"), problemLine()];
   const showFigures = redrawing(figures, figuresOf);
@@ -26,7 +28,10 @@ export function details(run, signal, onRestored) {
   });
   const family = h("section", { hidden: true }, h("h2", "Sub-agents"), children, moreChildren);
   const context = h("section", { hidden: true }, h("h2", "Context"), regions);
-  const past = timeline(run, { hasFiles: () => shown?.has_files, onRestored });
+  const forks = h("ul.children");
+  const showForks = keyedList(forks, (fork) => fork.run, forkRow);
+  const copies = h("section", { hidden: true }, h("h2", "Forks"), forks);
+  const past = timeline(run, goBack);
   const temporal = session.temporalWorkflows && `${session.temporalWorkflows}/${encodeURIComponent(run)}`;
   const link =
     temporal &&
@@ -39,7 +44,14 @@ export function details(run, signal, onRestored) {
     [family.hidden, moreChildren.hidden] = [!found.items.length, !found.hasMore];
   }
 
+  async function readForks() {
+    const found = await list("runs", { origin: run, all: true }, MAX_FORKS);
+    showForks(found.items);
+    copies.hidden = !found.items.length;
+  }
+
   async function readContext() {
+    if (!status?.turn) return; // It may have no checkpoint yet.
     shown = await get(runPath(run, "show"), { entries: false });
     showRegions(shown.regions.map((region) => ({ ...region, max_tokens: region.max_tokens ?? shown.window })));
     context.hidden = !shown.regions.length;
@@ -48,10 +60,10 @@ export function details(run, signal, onRestored) {
 
   // Folding a long run's state is work for the server, so it is asked only after the log has grown.
   async function read() {
-    if (!isStale) return hasOpenChildren && readChildren();
+    if (!isStale) return Promise.all([readForks(), hasOpenChildren && readChildren()]);
     isStale = false;
     try {
-      await Promise.all([readChildren(), past.refresh().then((hasAny) => hasAny && readContext())]);
+      await Promise.all([readChildren(), readForks(), past.refresh().then(readContext)]);
     } catch (error) {
       isStale = true;
       throw error;
@@ -79,6 +91,7 @@ export function details(run, signal, onRestored) {
       problem.element,
       context,
       family,
+      copies,
       past.element,
     ),
     noteChange,
@@ -116,8 +129,11 @@ function regionRow({ name }) {
   };
 }
 
-function childRow({ run, agent }) {
+function childRow({ run, agent, task }) {
   const [pill, link] = [healthPill(), runLink(run, agent)];
+  const line = task && h("p.hint.task", { title: readable(task) }, readable(task));
   link.title = run;
-  return { element: h("li.spread", h("span.clipped", link), pill.element), update: pill.update };
+  return { element: h("li", h("div.spread", h("span.clipped", link), pill.element), line), update: pill.update };
 }
+
+const forkRow = ({ run }) => childRow({ run, agent: run });

@@ -5,7 +5,16 @@ import { h, newId } from "./dom.js";
 import { problemLine } from "./parts.js";
 
 /** `submit(key)` does the work, and the dialog closes when it succeeds. `intent()` is what the person has entered. */
-export function openDialog({ title, body, confirm, style = "primary", dismiss = "Cancel", intent = () => "", submit }) {
+export function openDialog({
+  title,
+  body,
+  confirm,
+  style = "primary",
+  dismiss = "Cancel",
+  intent = () => "",
+  submit,
+  isWide,
+}) {
   const [heading, problem] = [h("h2", { id: newId(), tabindex: -1 }, title), problemLine()];
   const go = h(`button.button.${style}`, { onclick: (event) => event.detail > 1 && event.preventDefault() }, confirm);
   const actions = h(
@@ -13,8 +22,13 @@ export function openDialog({ title, body, confirm, style = "primary", dismiss = 
     button(dismiss, "", () => dialog.close()),
     submit && go,
   );
+  const closing = new AbortController();
   const form = h("form", heading, body, problem.element, actions);
-  const dialog = h("dialog", { "aria-labelledby": heading.id, onclose: () => dialog.remove() }, form);
+  const dialog = h(
+    isWide ? "dialog.wide" : "dialog",
+    { "aria-labelledby": heading.id, onclose: () => (closing.abort(), dialog.remove()) },
+    form,
+  );
   const send = sender(form, problem);
   form.addEventListener("submit", (event) => {
     event.preventDefault();
@@ -22,7 +36,7 @@ export function openDialog({ title, body, confirm, style = "primary", dismiss = 
   });
   document.body.appendChild(dialog).showModal();
   if (!form.querySelector("[autofocus]")) heading.focus();
-  return { go, problem, close: () => dialog.close() };
+  return { go, problem, signal: closing.signal, close: () => dialog.close() };
 }
 
 export function closeDialogs() {

@@ -1,43 +1,56 @@
-// The fleet: every run with its health. Active ones come first, then those that wait, then those that have ended.
+// The fleet: every run with its health, those in trouble first. The server finds, orders and counts them.
 
 import { list } from "./api.js";
 import { button } from "./commands.js";
-import { h, keyedList, setText } from "./dom.js";
-import { ago, compact, money, number } from "./format.js";
+import { h, keyedList, redrawing, setText } from "./dom.js";
+import { filters, labelLinks } from "./filters.js";
+import { ago, compact, count, money, number } from "./format.js";
 import { icon } from "./icons.js";
-import { emptyState, healthPill, loading, problemLine, runAddress, runLink } from "./parts.js";
+import { emptyState, healthPill, loading, problemLine, runAddress, runLink, whatToDo } from "./parts.js";
 import { poll } from "./poll.js";
 import { session } from "./session.js";
 import { openStart } from "./start.js";
+import { timeFilter } from "./time_filter.js";
 import { readable } from "./visible.js";
 import { doing, ENDED } from "./words.js";
 
 const FIRST_RUNS = 50;
-const FILTERS = {
-  All: { all: true },
-  Active: { state: ["starting", "running", "waiting_children"] },
-  Waiting: { state: ["waiting_input", "waiting_approval", "waiting_resolution", "waiting_result", "waiting_timer", "paused"] },
-  Ended: { state: ENDED },
+const WAITING = [
+  "waiting_input",
+  "waiting_approval",
+  "waiting_resolution",
+  "waiting_result",
+  "waiting_timer",
+  "paused",
+];
+const VIEWS = {
+  "": ["All", { all: true }],
+  trouble: ["In trouble", { health: "trouble" }],
+  active: ["Active", { state: ["starting", "running", "waiting_children"] }],
+  waiting: ["Waiting", { state: WAITING }],
+  ended: ["Ended", { state: ENDED }],
 };
 const COLUMNS = { name: "Run", health: "Health", doing: "Doing", tokens: "Tokens", cost: "Cost", updated: "Updated" };
 
-let chosen = "All";
-
-export function fleetPage(signal) {
-  let [wanted, latest] = [FIRST_RUNS, null];
-  const [problem, spinner, rows, note] = [problemLine(), loading(), h("tbody"), h("p.hint")];
+export function fleetPage(query, signal) {
+  let [wanted, opensOnlyMatch] = [FIRST_RUNS, false];
+  const [problem, spinner, rows, tally] = [problemLine(), loading(), h("tbody"), h("p.muted", { role: "status" })];
   const heads = Object.entries(COLUMNS).map(([name, title]) => h(`th.${name}`, { scope: "col" }, title));
   const table = h("table.card.fleet", { "aria-label": "Runs", hidden: true }, h("thead", h("tr", heads)), rows);
   const empty = emptyState("inbox", "No runs here", "Runs that fit your choice above appear here as they start.");
-  const search = h("input", {
-    type: "search",
-    placeholder: "Find a run or an agent",
-    "aria-label": "Find a run or an agent",
-    oninput: draw,
+  const bar = filters(query, signal, () => {
+    wanted = FIRST_RUNS;
+    refresh();
   });
-  const filters = Object.keys(FILTERS).map((name) =>
-    button(name, "small", () => choose(name), { "aria-pressed": `${name === chosen}` }),
-  );
+  const search = bar.searchBox("Find by id, agent, label or health");
+  const agents = bar.menu("agent", "Agent", "Any agent", { wordFor: (name) => name });
+  const healths = bar.menu("health", "Health", "Any health", { also: { show: "" } });
+  const views = Object.entries(VIEWS).map(([show, [title, asked]]) => {
+    const amount = h("span.amount");
+    const element = button([title, " ", amount], "small", () => bar.choose({ show, health: "" }));
+    bar.follow(() => (element.ariaPressed = `${show === (bar.chosen.show ?? "")}`));
+    return { element, amount, asked };
+  });
   const more = button("Show more", "more", () => {
     wanted *= 2;
     refresh();
@@ -45,45 +58,37 @@ export function fleetPage(signal) {
   empty.hidden = more.hidden = true;
   const showRows = keyedList(rows, (status) => status.run, row);
 
-  function choose(name) {
-    [chosen, wanted] = [name, FIRST_RUNS];
-    for (const each of filters) each.ariaPressed = `${each.textContent === name}`;
-    refresh();
-  }
-
-  function draw() {
-    if (!latest) return;
-    const sought = search.value.trim().toLowerCase();
-    const fits = ({ run, agent, labels, health }) =>
-      [run, agent, health.word, ...Object.values(labels)].join("\n").toLowerCase().includes(sought);
-    const shown = latest.items.filter(fits);
-    showRows(shown);
-    [spinner.hidden, table.hidden, empty.hidden, more.hidden] = [
-      true,
-      !shown.length,
-      shown.length > 0,
-      !latest.hasMore,
-    ];
-    setText(
-      note,
-      sought && latest.hasMore
-        ? `Only the first ${number(latest.items.length)} runs were searched. Press Enter to open a run by its whole id.`
-        : "",
-    );
-  }
-
   search.addEventListener("keydown", ({ key }) => {
-    if (key !== "Enter" || !search.value.trim()) return;
-    const only = rows.children.length === 1 && !latest.hasMore && rows.querySelector("a").hash;
-    if (only || latest?.hasMore) location.hash = only || runAddress(search.value.trim());
+    opensOnlyMatch = key === "Enter";
+    if (opensOnlyMatch) bar.choose({ search: search.value.trim() });
   });
 
+  function asked() {
+    const { search, agent, label, since, before, health, show } = bar.chosen;
+    const view = health ? { health } : (Object.hasOwn(VIEWS, show ?? "") ? VIEWS[show ?? ""] : VIEWS[""])[1];
+    return { ...view, search, agent, label, since, before, counts: true };
+  }
+
   async function read() {
-    const filter = chosen;
-    const found = await list("runs", FILTERS[filter], wanted);
-    if (filter !== chosen) return;
-    latest = found;
-    draw();
+    const askedFor = asked();
+    const { items, hasMore, counts } = await list("runs", askedFor, wanted);
+    if (signal.aborted || JSON.stringify(askedFor) !== JSON.stringify(asked())) return;
+    if (opensOnlyMatch && items.length === 1) location.hash = runAddress(items[0].run);
+    opensOnlyMatch = false;
+    showRows(items);
+    for (const { element, amount, asked } of views) {
+      const states = asked.state ?? Object.keys(counts.states);
+      const sum = asked.health ? counts.trouble : states.reduce((sum, each) => sum + (counts.states[each] ?? 0), 0);
+      setText(amount, number(sum));
+      element.classList.toggle("alarming", Boolean(asked.health && sum));
+    }
+    agents.update(counts.agents);
+    healths.update(counts.health);
+    setText(
+      tally,
+      hasMore ? `The first ${number(items.length)} of ${count(counts.total, "run")}.` : count(items.length, "run"),
+    );
+    [spinner.hidden, table.hidden, empty.hidden, more.hidden] = [true, !items.length, items.length > 0, !hasMore];
   }
 
   const onError = (error) => {
@@ -98,25 +103,43 @@ export function fleetPage(signal) {
       h("div", h("h1", "Runs"), h("p.muted", "Every agent at work, and how it is getting on.")),
       !session.readOnly && button([icon("plus"), "Start a run"], "primary", openStart),
     ),
-    h("div.toolbar", h("div.segments", { role: "group", "aria-label": "Show" }, filters), search),
-    [problem.element, spinner, table, empty, note, more],
+    h("div.filters", { role: "search" }, search, agents.element, healths.element, timeFilter(bar)),
+    h(
+      "div.tally-line",
+      h(
+        "div.segments.views",
+        { role: "group", "aria-label": "Show" },
+        views.map((each) => each.element),
+      ),
+      bar.chosenLabel(),
+      tally,
+    ),
+    [problem.element, spinner, table, empty, more],
   );
   return { title: "Runs", element };
 }
 
-function row({ run, agent, parent }) {
+function row({ run, agent, parent, task, origin, labels }) {
   const cells = Object.fromEntries(Object.keys(COLUMNS).map((name) => [name, h(`td.${name}`)]));
-  const [pill, line] = [healthPill(), h("div.clipped")];
-  cells.name.append(h("div.clipped", runLink(run)), h("div.hint.clipped", agent, parent && " · sub-agent"));
+  const [pill, line, advice] = [healthPill(), h("div"), h("div.advice")];
+  const showAdvice = redrawing(advice, (health) => health && whatToDo(health));
+  const kind = parent ? ` · sub-agent${task ? `: ${readable(task)}` : ""}` : origin && " · fork";
+  cells.name.append(
+    h("div.clipped", runLink(run)),
+    h("div.hint.clipped", agent, kind),
+    h("div.labels", labelLinks(labels, "#/runs")),
+  );
   cells.health.append(pill.element);
-  cells.doing.append(line);
+  cells.doing.append(line, advice);
   return {
     element: h("tr", Object.values(cells)),
     update(status) {
-      const { usage } = status;
+      const { usage, health } = status;
       pill.update(status);
       setText(line, readable(doing(status)));
       line.title = line.textContent;
+      line.classList.toggle("clipped", !health.fix);
+      showAdvice(health.fix && { word: health.word, fix: health.fix });
       setText(cells.tokens, compact(usage.input_tokens + usage.output_tokens));
       setText(cells.cost, money(usage.cost_usd));
       setText(cells.updated, ago(status.updated_at));

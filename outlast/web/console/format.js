@@ -12,7 +12,7 @@ const UNITS = [
 
 export const number = (value) => value.toLocaleString("en");
 export const compact = (value) => COMPACT.format(value);
-export const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;
+export const count = (amount, noun, plural = `${noun}s`) => `${number(amount)} ${amount === 1 ? noun : plural}`;
 export const clock = (at) => CLOCK.format(new Date(at));
 export const moment = (at) => MOMENT.format(new Date(at));
 export const until = (at) => (at ? `until ${moment(at)}` : "with no deadline");

@@ -3,7 +3,8 @@
 import { h, setText } from "./dom.js";
 import { capital } from "./format.js";
 import { icon } from "./icons.js";
-import { HEALTH } from "./wording.js";
+import { readable } from "./visible.js";
+import { ADVICE, HEALTH } from "./wording.js";
 import { toneOf } from "./words.js";
 
 export const runAddress = (run) => `#/runs/${encodeURIComponent(run)}`;
@@ -32,9 +33,13 @@ export function problemLine() {
   return { element, show: (error) => setText(element, error?.message ?? "") };
 }
 
-/** What to type for a run that nothing serves. Other troubles have buttons. */
-export const howToServe = ({ word, fix }) =>
-  fix && [HEALTH.DEAD, HEALTH.NO_WORKER].includes(word) && [" To serve it: ", h("code", fix)];
+export const prose = (text) => text && h("p.prose", { dir: "auto" }, readable(text));
+
+/** The advice for a health that is wrong, and the command to type. */
+export function whatToDo({ word, fix }) {
+  const isUnserved = [HEALTH.DEAD, HEALTH.NO_WORKER].includes(word);
+  return [ADVICE[word], fix && [isUnserved ? " To serve it: " : " In a terminal: ", h("code", fix)]];
+}
 
 export function facts(pairs) {
   const rows = pairs.filter(([, value]) => value).map(([name, value]) => h("div", h("dt", name), h("dd", value)));

@@ -27,7 +27,7 @@ export function poll(work, { everyMs, signal, onError }) {
     if (signal.aborted) return;
     [isRunning, isWanted] = [true, false];
     const startedAt = performance.now();
-    const error = await work(startedAt).then(
+    const error = await work().then(
       () => null,
       (error) => error,
     );

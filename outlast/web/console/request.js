@@ -1,117 +1,188 @@
-// One thing that waits for a person: all that is needed to decide it, and the buttons.
+// One thing that waits for a person: all that is needed to decide it, the buttons, and afterwards its fate.
 
-import { command } from "./api.js";
+import { post, runPath } from "./api.js";
 import { button, sender } from "./commands.js";
 import { openDialog } from "./dialog.js";
-import { checkbox, field, fill, h, newId, setText } from "./dom.js";
-import { ago, moment, oneLine, sentence, until } from "./format.js";
+import { announce, checkbox, field, fill, h, newId, redrawing, setText } from "./dom.js";
+import { keepDraft, withDraft } from "./drafts.js";
+import { fateView, isFinal, readFate } from "./fate.js";
+import { labelLinks } from "./filters.js";
+import { ago, until } from "./format.js";
 import { icon } from "./icons.js";
-import { facts, howToServe, problemLine, runLink } from "./parts.js";
-import { proposal } from "./proposal.js";
+import { problemLine, prose, runLink } from "./parts.js";
+import { poll } from "./poll.js";
+import { KINDS } from "./request_kinds.js";
 import { session } from "./session.js";
-import { readable, spelt } from "./visible.js";
-import { HEALTH, LIMITS } from "./wording.js";
-import { callLabel, reasonOf, withoutSetting } from "./words.js";
+import { steady, unsettle } from "./steady.js";
+import { spelt } from "./visible.js";
 
-const CONFIRMED = "The call took effect, as a person confirmed.";
-const ARMING_MS = 600;
-const WHEN_SETTLED =
-  "Check with the system that it acts on, then say what you found. Nothing is repeated unless you ask.";
+const SLOW_POST_MS = 1000;
 
-const prose = (text) => text && h("p.prose", { dir: "auto" }, readable(text));
-const unread = ({ by, text }) =>
-  h("div.notice.warn.unread", h("strong", `${readable(by)} has since written, and the agent has not read:`), prose(text));
-const toolName = (pending) => h("code", spelt(pending.tool ?? ""));
+/** By its id, an answer is refused if the call has been asked about again. */
+const idOf = (pending) => pending.id ?? pending.call;
+export const requestKey = (status, pending) => `${status.run} ${status.created_at} ${idOf(pending)}`;
 
-// A choice is its label, its style, what is said afterwards, and a function from the note to the command.
-const KINDS = {
-  approval: {
-    look: ["shield", "warn"],
-    title: (pending) => ["Allow ", toolName(pending), "?"],
-    body: (pending) => [prose(pending.detail), proposal(pending), pending.messages?.map(unread)],
-    note: "Add a reason (optional)",
-    choices: [
-      ["Approve", "primary", "Approved", ({ call }, why, always) => ["approve", { call, why, always }]],
-      ["Deny", "danger", "Denied", ({ call }, why) => ["deny", { call, why }]],
-    ],
-  },
-  uncertain: {
-    look: ["warning", "bad"],
-    title: (pending) => ["Did ", toolName(pending), " take effect?"],
-    body: (pending) => [
-      h("p", `It was started, but ${reasonOf(pending.reason)} before it reported back. ${WHEN_SETTLED}`),
-      proposal(pending),
-      facts([
-        ["Started", pending.dispatched_at && `${moment(pending.dispatched_at)}, on ${pending.worker}`],
-        ["Error", readable(pending.detail ?? "")],
-        ["Last progress", readable(pending.progress ?? "")],
-        [
-          "Last output",
-          pending.output && h("pre", readable(pending.output.trimEnd().split("\n").slice(-20).join("\n"))),
-        ],
-      ]),
-    ],
-    note: "What you found (optional)",
-    choices: [
-      [
-        "It took effect",
-        "",
-        "Settled as done",
-        ({ call, step }, why) => [
-          "resolve",
-          { call, step, outcome: "done", why, result: why && `${CONFIRMED} ${why}` },
-        ],
-      ],
-      [
-        "It did not",
-        "",
-        "Settled as failed",
-        ({ call, step }, why) => ["resolve", { call, step, outcome: "failed", why }],
-      ],
-      [
-        "Run it again",
-        "danger",
-        "Sent again",
-        ({ call, step }, why) => ["resolve", { call, step, outcome: "retry", why }],
-      ],
-    ],
-  },
-  question: {
-    look: ["question", "info"],
-    title: () => "The agent has a question",
-    body: (pending) => prose(pending.detail),
-    note: "Your answer",
-    needsNote: "Send answer",
-    choices: [
-      ["Send answer", "primary", "Answered", ({ call }, message) => ["send", { call, message }]],
-      ["Decline", "", "Declined", ({ call }, why) => ["deny", { call, why }]],
-    ],
-  },
-  review: {
-    look: ["eye", "info"],
-    title: () => "Review this before the agent goes on",
-    body: (pending) => [prose(pending.detail), pending.preview && h("div.block", prose(pending.preview))],
-    note: "What should change?",
-    needsNote: "Ask for changes",
-    choices: [
-      ["Approve", "primary", "Approved", ({ call }, why) => ["approve", { call, why }]],
-      ["Ask for changes", "", "Changes asked for", ({ call }, why) => ["deny", { call, why }]],
-    ],
-  },
-  limit: {
-    look: ["gauge", "warn"],
-    title: (pending) => `The run has reached its limit on ${LIMITS[pending.reason] ?? "work"}`,
-    body: (pending) => [
-      prose(withoutSetting(pending.detail)),
-      h("p.muted", "Raising the limit gives it as much again as it began with."),
-    ],
-    note: "Add a reason (optional)",
-    choices: [
-      ["Raise the limit", "primary", "Limit raised", ({ call }, why) => ["extend", { call, why }]],
-      ["Cancel the run", "danger", "Cancelled", (_, why) => ["cancel", { why }]],
-    ],
-  },
-};
+/** `sent` lists this person's commands for it, and the card adds to that. `onChange` is called when it or the fate does. */
+export function requestCard(status, pending, sent, { showsRun, isSudden, signal, onChange }) {
+  const [kind, noteKey] = [KINDS[pending.kind], `note ${requestKey(status, pending)}`];
+  const [problem, since, outcome, body] = [problemLine(), h("span.since"), h("div.outcome"), h("div.request-body")];
+  const heading = h("h2", { id: newId() }, kind.title(pending));
+  const hint = kind.hint && h("p.hint", { id: newId() }, kind.hint);
+  const described = { placeholder: kind.note, "aria-label": kind.note, "aria-describedby": hint?.id };
+  const note = withDraft(noteKey, h("textarea", { rows: 1, dir: "auto", ...described }));
+  const always = checkbox(`Do not ask again about ${spelt(pending.tool ?? "")} in this run`);
+  const buttons = kind.choices.map((choice) => button(choice[0], choice[1], () => choose(choice)));
+  if (pending.kind === "approval" && !pending.cannot_edit) buttons.push(button("Edit…", "", edit));
+  const mayBeAlways = pending.kind === "approval" && !pending.once_only;
+  const controls = session.readOnly
+    ? h("p.controls.muted", "Your token is read-only, so you cannot answer this.")
+    : h(
+        "div.controls",
+        note,
+        h(
+          "div.actions",
+          buttons.map((each) => steady(each, isSudden)),
+        ),
+        hint,
+        mayBeAlways && always.element,
+      );
+  const origin =
+    showsRun && h("p.origin", h("span", status.agent, " · ", runLink(status.run)), labelLinks(status.labels, "#/"));
+  const element = h(
+    `article.card.request.${kind.look[1]}`,
+    { "aria-labelledby": heading.id, tabindex: -1 },
+    h("header", h("div.request-icon", icon(kind.look[0])), h("div", heading, origin), showsRun && since),
+    body,
+    h("footer", h("div.answer", controls, outcome), problem.element),
+  );
+  const send = sender(controls, problem);
+  const card = { element, update, followFate, fate: null, hasDraft: () => note.value !== "" && !sent.length };
+  let following = null;
+
+  const drawBody = redrawing(body, ([pending, messages]) => {
+    buttons.forEach(unsettle); // Nobody approves what they have not seen.
+    const deadline = pending.deadline && h("p.muted", `This waits ${until(pending.deadline)}.`);
+    return [contextOf(pending, messages), kind.body(pending), deadline];
+  });
+
+  function choose([label, , commandFor]) {
+    const text = note.value.trim();
+    if (label === kind.needsNote && !text) {
+      problem.show(
+        new Error(pending.kind === "question" ? "Type your answer first." : "Say what should change first."),
+      );
+      return note.focus();
+    }
+    const [name, fields] = commandFor({ ...pending, call: idOf(pending) }, text, always.input.checked);
+    send([name, fields], (key) => answer(name, fields, key));
+  }
+
+  function edit() {
+    const editKey = `arguments ${requestKey(status, pending)}`;
+    const text = JSON.stringify(pending.arguments, null, 2);
+    const box = withDraft(editKey, h("textarea.json", { autofocus: true, spellcheck: "false" }, text));
+    openDialog({
+      title: `Change the call of ${spelt(pending.tool)}`,
+      body: [h("p", "It runs with these arguments, and the agent is told."), field("Arguments, as JSON", box)],
+      confirm: "Approve with changes",
+      intent: () => box.value,
+      async submit(key) {
+        await answer(
+          "approve",
+          { call: idOf(pending), why: note.value.trim(), arguments: editedArguments(box.value) },
+          key,
+        );
+        keepDraft(editKey, "");
+      },
+    });
+  }
+
+  /** Whatever the server answers, only the log says what became of the command. */
+  async function answer(name, fields, key) {
+    sent.push({ key, name });
+    onChange();
+    const timer = setTimeout(() => {
+      if (!card.fate) problem.show(new Error("The server has not answered yet. So far, nothing is known to be saved."));
+      followFate();
+    }, SLOW_POST_MS);
+    const failure = await post(runPath(status.run, name), fields, key).then(
+      () => null,
+      (error) => error,
+    );
+    clearTimeout(timer);
+    await lookAtFate().catch(() => {}); // It is asked again below.
+    followFate();
+    if (card.fate) return;
+    // A refusal that left the request open is no answer, so a later one by someone else has beaten nothing.
+    if (failure && !failure.isPassing && failure.status !== 409) sent.pop();
+    if (failure) throw failure;
+  }
+
+  async function lookAtFate() {
+    const fate = await readFate(status.run, pending, sent);
+    if (signal.aborted || (card.fate && isFinal(card.fate))) return;
+    const closed = fate.state === "open" ? null : fate;
+    if (!closed && fate.refusal) problem.show(new Error(`The run refused that answer: ${fate.refusal}.`));
+    if (JSON.stringify(closed) === JSON.stringify(card.fate)) return;
+    card.fate = closed;
+    if (controls.contains(document.activeElement)) element.focus({ preventScroll: true });
+    element.classList.toggle("closed", Boolean(closed));
+    const isUnsent = closed && note.value && (closed.isBeaten || !sent.length);
+    fill(
+      outcome,
+      closed && fateView(closed, status.run, pending.kind),
+      isUnsent && h("p.hint.prose", `You had typed: ${note.value}`),
+    );
+    if (closed) {
+      problem.show(null);
+      keepDraft(noteKey, "");
+      if (sent.length) announce(outcome.textContent);
+      if (isFinal(closed)) following?.abort();
+    } else buttons.forEach(unsettle);
+    onChange();
+  }
+
+  /** Being missing from a list does not mean that a request is over, so the card asks. */
+  function followFate() {
+    if (following || (card.fate && isFinal(card.fate))) return;
+    following = new AbortController();
+    const soon = poll(lookAtFate, { everyMs: 2000, signal: AbortSignal.any([signal, following.signal]) });
+    soon();
+  }
+
+  function update(latestStatus, latest) {
+    setText(since, ago(latest.asked_at ?? latestStatus.updated_at));
+    if (!card.fate) drawBody([latest, showsRun ? latestStatus.recent_messages : []]);
+    if (!card.fate && !sent.length) {
+      following?.abort();
+      following = null;
+    }
+  }
+
+  update(status, pending);
+  return card;
+}
+
+/** What led to the request: the user's messages, and the task of the sub-agent that asks. */
+function contextOf({ child, agent, task }, messages = []) {
+  const quote = (text) => h("div.quoted", { tabindex: 0 }, prose(text));
+  const [earlier, last] = [messages.slice(0, -1), messages.at(-1)];
+  return [
+    last &&
+      h(
+        "div.context",
+        earlier.length > 0 && h("details", h("summary.hint", "Earlier messages"), earlier.map(quote)),
+        h("p.hint", "The agent was asked"),
+        quote(last),
+      ),
+    child &&
+      h(
+        "div.context",
+        h("p.hint", "The sub-agent ", runLink(child, agent ?? child), " asks", task && ". Its task is"),
+        task && quote(task),
+      ),
+  ];
+}
 
 /** A whole number too large for JavaScript would be changed on its way, with nobody meaning to. */
 function editedArguments(text) {
@@ -124,107 +195,4 @@ function editedArguments(text) {
   } catch (error) {
     throw new Error(`The arguments cannot be read. ${error.message}.`);
   }
-}
-
-/** Covers all that is shown, so a request that changes is a new card, and nobody approves what they have not seen. */
-export const requestKey = (status, pending) => JSON.stringify([status.run, pending]);
-
-export function requestCard(status, pending, { showsRun, isSudden, onAnswered }) {
-  const kind = KINDS[pending.kind];
-  const [iconName, tone] = kind.look;
-  const [problem, since, outcome] = [problemLine(), h("span.since"), h("p.outcome")];
-  const heading = h("h2", { id: newId() }, kind.title(pending));
-  const origin = h(
-    "p.origin",
-    showsRun && h("span", status.agent, " · ", runLink(status.run)),
-    pending.child && h("span.tag", "from a sub-agent"),
-  );
-  const note = h("textarea", { rows: 1, dir: "auto", placeholder: kind.note, "aria-label": kind.note });
-  const always = checkbox(`Do not ask again about ${spelt(pending.tool ?? "")} in this run`);
-  const buttons = kind.choices.map((choice) => button(choice[0], choice[1], () => choose(choice)));
-  if (pending.kind === "approval" && !pending.cannot_edit) buttons.push(button("Edit…", "", edit));
-  const controls = h("div.controls", note, h("div.actions", buttons), pending.kind === "approval" && !pending.once_only && always.element);
-  const body = h("div.request-body", kind.body(pending), pending.deadline && h("p.muted", `This waits ${until(pending.deadline)}.`));
-  const element = h(
-    `article.card.request.${tone}`,
-    { "aria-labelledby": heading.id, tabindex: -1 },
-    h("header", h("div.request-icon", icon(iconName)), h("div", heading, origin), showsRun && since),
-    body,
-    h(
-      "footer",
-      session.readOnly ? h("p.muted", "Your token is read-only, so you cannot answer this.") : controls,
-      problem.element,
-    ),
-    outcome,
-  );
-  const send = sender(controls, problem);
-  const card = { element, update, close, answeredAt: null, hasDraft: () => !card.answeredAt && note.value !== "" };
-
-  // A card that arrives by itself may land under a click that was meant for another, as a browser's own prompts may.
-  if (isSudden) {
-    const enable = (isOn) => buttons.forEach((each) => (each.disabled = !isOn));
-    enable(false);
-    setTimeout(() => enable(!element.matches(".closed")), ARMING_MS);
-  }
-
-  function choose([label, , past, commandFor]) {
-    if (card.answeredAt) return;
-    const text = note.value.trim();
-    if (label === kind.needsNote && !text) {
-      problem.show(
-        new Error(pending.kind === "question" ? "Type your answer first." : "Say what should change first."),
-      );
-      return note.focus();
-    }
-    // By its id, an answer is refused if the call has been asked about again.
-    const [name, fields] = commandFor({ ...pending, call: pending.id || pending.call }, text, always.input.checked);
-    send([name, fields], async (key) => {
-      const { health } = await command(status.run, name, fields, key);
-      const isCall = pending.tool && pending.kind !== "question";
-      const said = `${past}: ${spelt(isCall ? callLabel(pending) : oneLine(withoutSetting(pending.detail)))}`;
-      const delay = health.word === HEALTH.NO_WORKER ? "It is saved, and takes effect when a worker is started." : "";
-      card.answeredAt = performance.now();
-      fill(outcome, icon("check"), h("span", said, delay && h("strong", delay, howToServe(health))));
-      if (element.contains(document.activeElement)) element.focus({ preventScroll: true });
-      element.classList.add("answered");
-      onAnswered(`${sentence(said)} ${delay}`);
-    });
-  }
-
-  function edit() {
-    const box = h("textarea.json", { autofocus: true, spellcheck: "false" }, JSON.stringify(pending.arguments, null, 2));
-    openDialog({
-      title: `Change the call of ${spelt(pending.tool)}`,
-      body: [h("p", "It runs with these arguments, and the agent is told."), field("Arguments, as JSON", box)],
-      confirm: "Approve with changes",
-      intent: () => box.value,
-      async submit(key) {
-        const fields = { call: pending.id || pending.call, why: note.value.trim(), arguments: editedArguments(box.value) };
-        await command(status.run, "approve", fields, key);
-        onAnswered("Approved with changes.");
-      },
-    });
-  }
-
-  /** The request was still open at `askedAt`. A saved answer hides its request, so one from before was refused. */
-  function update(askedAt) {
-    setText(since, ago(pending.dispatched_at ?? status.updated_at));
-    if (!card.answeredAt || askedAt < card.answeredAt) return;
-    card.answeredAt = null;
-    element.classList.remove("answered");
-    fill(outcome);
-    problem.show(new Error("The run did not take that answer. Its conversation says why."));
-  }
-
-  function close() {
-    // While a command is on its way, it may be what has closed the request.
-    if (card.answeredAt || controls.hasAttribute("aria-busy") || element.matches(".closed")) return;
-    element.classList.add("closed");
-    if (buttons.includes(document.activeElement)) element.focus({ preventScroll: true });
-    for (const each of buttons) each.disabled = true;
-    problem.show(null);
-    fill(origin, h("strong", "This no longer waits for an answer."));
-  }
-
-  return card;
 }

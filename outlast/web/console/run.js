@@ -5,7 +5,9 @@ import { button } from "./commands.js";
 import { composer } from "./composer.js";
 import { details } from "./details.js";
 import { announce, fill, h, redrawing } from "./dom.js";
-import { emptyState, healthPill, howToServe, loading, problemLine, runLink } from "./parts.js";
+import { count } from "./format.js";
+import { openGoingBack } from "./going_back.js";
+import { emptyState, healthPill, loading, problemLine, runLink, whatToDo } from "./parts.js";
 import { poll } from "./poll.js";
 import { requestList } from "./requests.js";
 import { session } from "./session.js";
@@ -13,14 +15,13 @@ import { steering } from "./steering.js";
 import { transcript } from "./transcript.js";
 import { readable } from "./visible.js";
 import { waitList } from "./waits.js";
-import { adviceFor } from "./words.js";
 
 export function runPage(run, signal, refreshInbox) {
   const element = h("div.run", loading());
   let [view, leaving] = [null, null];
   signal.addEventListener("abort", () => leaving?.abort());
 
-  async function read(askedAt) {
+  async function read() {
     const status = await get(runPath(run));
     if (signal.aborted) return;
     // A run that is deleted and started again under its id is another run.
@@ -30,7 +31,7 @@ export function runPage(run, signal, refreshInbox) {
       view = runView(status, leaving.signal, refresh, refreshInbox);
       fill(element, view.parts);
     }
-    view.update(status, askedAt);
+    view.update(status);
   }
 
   function onError(error) {
@@ -51,7 +52,7 @@ export function runPage(run, signal, refreshInbox) {
   return { title: run, element };
 }
 
-function runView({ run, agent, parent, created_at }, signal, refresh, refreshInbox) {
+function runView({ run, agent, parent, origin, created_at }, signal, refresh, refreshInbox) {
   const [pill, problem, statusProblem, trouble] = [
     healthPill(),
     problemLine(),
@@ -63,17 +64,25 @@ function runView({ run, agent, parent, created_at }, signal, refresh, refreshInb
     refreshInbox();
   };
   let [isPausing, lastState, toldError] = [false, null, null];
-  const requests = requestList({ showsRun: false, onAnswered: changed });
-  const side = details(run, signal, changed);
+  const clear = button("Clear answered", "small.more", () => requests.clearClosed(), { hidden: true });
+  const onRequestsChange = (hasClosed) => {
+    clear.hidden = !hasClosed;
+    changed();
+  };
+  const requests = requestList({ keptAs: `answered ${run}`, showsRun: false, signal, onChange: onRequestsChange });
+  const goBack = session.readOnly ? null : (moment) => openGoingBack(run, moment, changed);
+  const side = details(run, signal, goBack);
   const otherWaits = waitList(run, changed);
-  const log = transcript(run, h("div", requests.element, otherWaits.element), signal, (events) => {
+  const log = transcript(run, [requests.element, clear, otherWaits.element], { signal, goBack, onChange: takeEvents });
+
+  function takeEvents(events) {
     const pause = events.findLast((event) => event.kind === "pause");
     if (pause) isPausing = pause.type === "input.requested";
     toldError = events.findLast((event) => event.type === "turn.ended")?.detail ?? toldError;
-    box?.takeEvents(events);
     side.noteChange();
     refresh();
-  });
+  }
+
   const box = session.readOnly ? null : composer(run, () => [log.toEnd(), changed()]);
   const controls = session.readOnly ? null : steering(run, problem, changed);
   const body = h("div.run-body", h("div.conversation", log.element, box?.element), side.element);
@@ -86,15 +95,23 @@ function runView({ run, agent, parent, created_at }, signal, refresh, refreshInb
     body.classList.toggle("shows-details", chosen === 1);
   }
 
-  const showTrouble = redrawing(trouble, ({ health, waits }) => {
-    if (health) return h("p.notice.bad", readable(health.reason), " ", adviceFor(health), howToServe(health));
+  const showTrouble = redrawing(trouble, ({ health, unapplied, waits }) => {
+    const saved =
+      unapplied > 0 && h("strong", ` ${count(unapplied, "command is", "commands are")} saved, and not applied yet.`);
+    if (health) return h("p.notice.bad", readable(health.reason), " ", whatToDo(health), saved);
     return waits && h("p.notice.info", waits);
   });
   const head = h(
     "header.run-head",
     h(
       "div.run-name",
-      h("p.hint.clipped", h("a", { href: "#/runs" }, "Runs"), parent && [" / ", runLink(parent)], ` / ${agent}`),
+      h(
+        "p.hint.clipped",
+        h("a", { href: "#/runs" }, "Runs"),
+        parent && [" / ", runLink(parent)],
+        ` / ${agent}`,
+        origin && [" · a fork of ", runLink(origin)],
+      ),
       h("div.run-title", h("h1.clipped", { title: run }, run), pill.element),
     ),
     controls?.element,
@@ -106,7 +123,7 @@ function runView({ run, agent, parent, created_at }, signal, refresh, refreshInb
     createdAt: created_at,
     parts: [head, body],
     showError: statusProblem.show,
-    update(status, askedAt) {
+    update(status) {
       const { health, state } = status;
       const waits = isPausing && state !== "paused" && "The run will pause when the steps under way have ended.";
       if (lastState && state !== lastState) {
@@ -116,12 +133,13 @@ function runView({ run, agent, parent, created_at }, signal, refresh, refreshInb
       lastState = state;
       pill.update(status);
       const isNews = health.is_wrong && health.reason && health.reason !== toldError;
-      showTrouble(isNews ? { health: { word: health.word, reason: health.reason, fix: health.fix } } : { waits });
+      const { word, reason, fix } = health;
+      showTrouble(isNews ? { health: { word, reason, fix }, unapplied: status.unapplied_commands } : { waits });
       controls?.update(status, isPausing);
       box?.update(status);
-      requests.update([status], askedAt);
+      requests.update([status]);
       otherWaits.update(status);
-      log.showOperations(status.operations);
+      log.update(status);
       side.update(status);
     },
   };

@@ -1,33 +1,47 @@
-// Who is signed in. The token stays in this tab, unless the person asks to stay signed in on the device.
+// Who is signed in. The token and the name stay in this tab, unless the person asks to stay signed in on the device.
 
-// Two consoles may be mounted on one origin.
-const keyOf = (name) => `outlast:${location.pathname}:${name}`;
+import { forgetDrafts } from "./drafts.js";
+import { stored } from "./storage.js";
 
-function stored(area, name, value) {
-  try {
-    if (value === undefined) return window[area].getItem(keyOf(name));
-    if (value) window[area].setItem(keyOf(name), value);
-    else window[area].removeItem(keyOf(name));
-  } catch {
-    return null; // The browser's settings forbid storage. The session then lasts as long as the page.
-  }
-}
+const kept = () => JSON.parse(stored("sessionStorage", "session") ?? stored("localStorage", "session") ?? "{}");
 
 export const session = {
-  token: stored("sessionStorage", "token") ?? stored("localStorage", "token") ?? "",
-  name: stored("localStorage", "name") ?? "",
+  token: "",
+  name: "",
+  since: 0,
+  onDevice: false,
+  ...kept(),
   readOnly: true,
   temporalWorkflows: null,
 
-  keepToken(token, { onDevice = false } = {}) {
-    this.token = token;
-    stored("sessionStorage", "token", token);
-    stored("localStorage", "token", onDevice ? token : "");
+  begin(token, name, onDevice) {
+    Object.assign(this, { token, onDevice, since: Date.now() });
+    this.keepName(name);
   },
 
   keepName(name) {
     this.name = name.trim();
-    stored("localStorage", "name", this.name);
+    const text = this.token && JSON.stringify(this, ["token", "name", "since", "onDevice"]);
+    stored("sessionStorage", "session", text);
+    if (this.onDevice) stored("localStorage", "session", text);
+  },
+
+  /** Forgets the person in this tab. */
+  end() {
+    this.token = "";
+    this.keepName("");
+    this.onDevice = false;
+    forgetDrafts();
+  },
+
+  /** Tells every other tab to end its session too, even one that is asleep now. */
+  endEverywhere() {
+    stored("localStorage", "session", "");
+    stored("localStorage", "signed-out", `${Date.now()}`);
+  },
+
+  get hasEndedElsewhere() {
+    return Boolean(this.token) && Number(stored("localStorage", "signed-out")) >= this.since;
   },
 
   describe({ read_only, temporal_ui, namespace }) {
@@ -36,3 +50,6 @@ export const session = {
     this.temporalWorkflows = /^https?:\/\//i.test(workflows) ? workflows : null;
   },
 };
+
+// An earlier release kept these on the device, where signing out would now miss them.
+for (const name of ["token", "name"]) stored("localStorage", name, "");

@@ -1,20 +1,18 @@
 // The frame around every page: navigation, the count of what waits, and the page that the address names.
 
-import { list } from "./api.js";
+import { get } from "./api.js";
 import { button } from "./commands.js";
 import { closeDialogs, openDialog } from "./dialog.js";
 import { announce, announcer, fill, h, setText } from "./dom.js";
 import { fleetPage } from "./fleet.js";
-import { count } from "./format.js";
+import { count, number } from "./format.js";
 import { icon } from "./icons.js";
-import { inboxPage } from "./inbox.js";
+import { inboxPage, waitingIn } from "./inbox.js";
 import { emptyState } from "./parts.js";
 import { connectionBanner, poll } from "./poll.js";
 import { runPage } from "./run.js";
 import { session } from "./session.js";
-import { nameField, nameInput } from "./sign_in.js";
-
-const INBOX_RUNS = 50;
+import { givenName, nameField, nameInput } from "./sign_in.js";
 
 export function shell(signal, signOut) {
   const [main, badge, who] = [
@@ -34,40 +32,37 @@ export function shell(signal, signOut) {
   fill(document.body, top, connectionBanner, main, announcer);
 
   let [page, leaving, waiting] = [null, null, null];
-  const inbox = { wanted: INBOX_RUNS, latest: null, refresh: null };
   const setTitle = () => (document.title = `${waiting ? `(${badge.textContent}) ` : ""}${page.title} · Outlast`);
 
-  async function readInbox(askedAt) {
-    inbox.latest = { ...(await list("inbox", {}, inbox.wanted)), askedAt };
+  function showCount(now) {
     if (signal.aborted) return;
-    const now = inbox.latest.items.reduce((sum, status) => sum + status.pending.length, 0);
     if (waiting !== null && now > waiting) announce(`${count(now, "request")} in the inbox.`);
     waiting = now;
-    setText(badge, now ? `${now}${inbox.latest.hasMore ? "+" : ""}` : "");
+    setText(badge, now ? number(now) : "");
     setTitle();
-    page.showInbox?.();
   }
 
   function route() {
     leaving?.abort();
     leaving = new AbortController();
     closeDialogs();
-    const [, section = "", ...rest] = location.hash.split("/");
-    const run = decoded(rest.join("/"));
+    const [path, ...afterMark] = location.hash.split("?");
+    const [, section = "", ...rest] = path.split("/");
+    const [run, query] = [decoded(rest.join("/")), new URLSearchParams(afterMark.join("?"))];
     if (section === "runs")
-      page = run ? runPage(run, leaving.signal, () => inbox.refresh()) : fleetPage(leaving.signal);
-    else page = section ? missingPage() : inboxPage(inbox);
+      page = run ? runPage(run, leaving.signal, () => recount()) : fleetPage(query, leaving.signal);
+    else page = section ? missingPage() : inboxPage(query, leaving.signal, showCount);
     for (const [name, link] of Object.entries(links)) link.ariaCurrent = name === (section || "inbox") ? "page" : null;
     fill(main, page.element);
     setTitle();
   }
 
   route();
-  inbox.refresh = poll(readInbox, { everyMs: 2000, signal, onError: (error) => page.showInboxError?.(error) });
+  const readCount = async () => page.countsInbox || showCount(waitingIn(await get("inbox", { limit: 1 })));
+  const recount = poll(readCount, { everyMs: 2000, signal });
   const navigate = () => {
     route();
     main.focus();
-    inbox.refresh();
   };
   addEventListener("hashchange", navigate, { signal });
   signal.addEventListener("abort", () => leaving.abort());
@@ -100,7 +95,7 @@ function openAccount(who, signOut) {
     body: [nameField(name), h("div.spread", h("p.muted", access), button("Sign out", "", signOut))],
     confirm: "Save",
     async submit() {
-      session.keepName(name.value);
+      session.keepName(session.readOnly ? name.value : givenName(name));
       setText(who, session.name || "Account");
     },
   });

@@ -4,6 +4,7 @@ import { command } from "./api.js";
 import { button, sender } from "./commands.js";
 import { openDialog } from "./dialog.js";
 import { announce, field, h, setText } from "./dom.js";
+import { steady, unsettle } from "./steady.js";
 import { HEALTH } from "./wording.js";
 import { ENDED } from "./words.js";
 
@@ -22,7 +23,7 @@ const STOPS = {
 
 export function steering(run, problem, onSent) {
   let toggles = "pause";
-  const toggle = button("Pause", "", () => send(toggles, (key) => issue(toggles, {}, key)));
+  const toggle = steady(button("Pause", "", () => send(toggles, (key) => issue(toggles, {}, key))));
   const buttons = [
     toggle,
     button("Interrupt", "", () => confirm("interrupt")),
@@ -49,7 +50,9 @@ export function steering(run, problem, onSent) {
     /** A run that is asked to pause reads as running until its steps have ended, so the log says that it was. */
     update({ state, health }, isPausing) {
       const isParked = health.word === HEALTH.NO_WORKFLOW;
+      const was = toggles;
       toggles = state === "paused" || isPausing || isParked ? "resume" : "pause";
+      if (toggles !== was) unsettle(toggle);
       setText(toggle, toggles === "resume" ? "Resume" : "Pause");
       const hasEnded = ENDED.includes(state);
       if (hasEnded && buttons.includes(document.activeElement)) element.focus();

@@ -1,6 +1,7 @@
 // A run's events as they happen. `EventSource` cannot send a token in a header, so this reads the stream itself.
 
-import { ApiError, parse, request, runPath } from "./api.js";
+import { ApiError, request, runPath } from "./api.js";
+import { parse } from "./json.js";
 import { reportConnection } from "./poll.js";
 
 const RETRY_MS = [250, 1000, 2000, 4000];

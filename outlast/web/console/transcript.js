@@ -3,9 +3,10 @@
 import { get, runPath } from "./api.js";
 import { button, sender } from "./commands.js";
 import { h, keyedList } from "./dom.js";
+import { placeBefore } from "./history.js";
 import { loading, problemLine } from "./parts.js";
 import { poll } from "./poll.js";
-import { rowView } from "./row_views.js";
+import { rowView, unreadView } from "./row_views.js";
 import { rowsOf } from "./rows.js";
 import { keepAtEnd } from "./scrolling.js";
 import { follow } from "./stream.js";
@@ -13,17 +14,30 @@ import { follow } from "./stream.js";
 const PAGE_EVENTS = 200;
 const KEPT_EVENTS = 600;
 
+const isEndOfMessage = (each) => !each.type || each.type === "command.failed";
+
 /** `below` stands under the last row. `onChange` gets the newest events whenever the log has grown. */
-export function transcript(run, below, signal, onChange) {
-  let [events, operations, frame] = [[], [], 0];
+export function transcript(run, below, { signal, goBack, onChange }) {
+  let [events, status, frame] = [[], { operations: [], unread: [] }, 0];
   // While the person reads further up, events past this `seq` are not drawn, so the page stays small.
   let heldAt = null;
   const streamed = new Map();
   const [rows, problem, spinner] = [h("ol.rows"), problemLine(), loading()];
-  const showRows = keyedList(rows, (row) => row.key, rowView);
+  const showRows = keyedList(
+    rows,
+    (row) => row.id,
+    (row) => rowView(row, goBack),
+  );
+  const unread = h("ol.rows.unread-rows");
+  const showUnread = keyedList(
+    unread,
+    (message) => message.command,
+    (message) => unreadView(run, message),
+  );
+  const after = h("div", { hidden: true }, unread, below); // Shown with the rows, which would push it down.
   const earlier = button("Show earlier", "small.more", () => send("", showEarlier), { hidden: true });
   const send = sender(earlier, problem);
-  const content = h("div.column", earlier, spinner, rows, below);
+  const content = h("div.column", earlier, spinner, rows, after);
   const scroller = h("section.transcript", { "aria-label": "Conversation", tabindex: 0 }, content);
   const end = keepAtEnd(scroller, content, signal, () => {
     heldAt = end.isFollowing ? null : (events.at(-1)?.seq ?? 0) + KEPT_EVENTS;
@@ -35,10 +49,18 @@ export function transcript(run, below, signal, onChange) {
     const isInUse = rows.contains(document.activeElement) || !getSelection().isCollapsed;
     if (end.isFollowing && events.length > (isInUse ? 4 : 1) * KEPT_EVENTS)
       events = events.slice(-KEPT_EVENTS + PAGE_EVENTS);
-    const byStep = new Map(operations.map((each) => [each.step, each]));
-    const drawn = heldAt === null ? events : events.filter((event) => event.seq <= heldAt);
-    showRows(rowsOf(drawn, streamed).map((row) => ({ ...row, operation: byStep.get(row.key) })));
-    earlier.hidden = !(events[0]?.seq > 1);
+    const byStep = new Map(status.operations.map((each) => [`${run} ${each.step}`, each]));
+    const drawn = heldAt === null ? events : events.filter((event) => event.run !== run || event.seq <= heldAt);
+    showRows(rowsOf(run, drawn, streamed).map((row) => ({ ...row, operation: byStep.get(row.id) })));
+    // The log may be newer than the status.
+    const over = new Set(
+      events
+        .flatMap((event) => [event, ...(event.messages ?? [])])
+        .filter(isEndOfMessage)
+        .map((each) => each.command),
+    );
+    showUnread(status.unread.filter((message) => !over.has(message.command)));
+    earlier.hidden = !placeBefore(events);
   }
 
   const drawSoon = () => (frame ||= requestAnimationFrame(draw));
@@ -51,17 +73,37 @@ export function transcript(run, below, signal, onChange) {
       if (event.type === "step.ended") streamed.delete(event.step);
     }
     problem.show(null);
+    if (batch.some((event) => event.restored?.origin)) showInherited();
     drawSoon();
     if (batch.some((event) => event.type !== "text.delta")) onChange(batch);
   }
 
+  async function readEarlier() {
+    const [first, { run, before }] = [events[0], placeBefore(events)];
+    const page = await get(runPath(run, "events"), { before, limit: PAGE_EVENTS });
+    return events[0] === first ? page.items : [];
+  }
+
+  /** A fork that has done little is shown with the end of the conversation that it inherits. */
+  async function showInherited() {
+    try {
+      while (events.length < PAGE_EVENTS && events[0]?.seq === 1 && placeBefore(events)) {
+        const inherited = await readEarlier();
+        if (!inherited.length) break;
+        events = [...inherited, ...events];
+      }
+    } catch (error) {
+      problem.show(new Error(`The conversation that this fork inherits cannot be shown. ${error.message}`));
+    }
+    drawSoon();
+  }
+
   async function showEarlier() {
     end.leave();
-    const page = await get(runPath(run, "events"), { before: events[0].seq, limit: PAGE_EVENTS });
-    if (page.items.at(-1)?.seq !== events[0].seq - 1) return;
+    const found = await readEarlier();
     const anchor = rows.lastElementChild;
     const [top, hadFocus] = [anchor?.getBoundingClientRect().top, document.activeElement === earlier];
-    events = [...page.items, ...events];
+    events = [...found, ...events];
     draw();
     if (anchor?.isConnected) scroller.scrollTop += anchor.getBoundingClientRect().top - top;
     if (hadFocus && earlier.hidden) scroller.focus({ preventScroll: true });
@@ -73,18 +115,23 @@ export function transcript(run, below, signal, onChange) {
     events = (await get(runPath(run, "events"), { limit: PAGE_EVENTS })).items;
     opening.abort();
     problem.show(null);
-    spinner.hidden = true;
+    await showInherited();
+    [spinner.hidden, after.hidden] = [true, false];
     draw();
-    onChange(events);
+    onChange(events.filter((event) => event.run === run));
     follow(run, events.at(-1)?.seq ?? 0, { onEvents: take, onProblem: problem.show, signal });
   }
-  poll(open, { everyMs: 2000, signal: opening.signal, onError: problem.show });
+  poll(open, {
+    everyMs: 2000,
+    signal: opening.signal,
+    onError: (error) => (problem.show(error), error && (after.hidden = false)),
+  });
 
   return {
     element: h("div.transcript-frame", problem.element, scroller, end.button),
     toEnd: end.go,
-    showOperations(latestOperations) {
-      operations = latestOperations;
+    update(latest) {
+      status = latest;
       drawSoon();
     },
   };

@@ -4,16 +4,19 @@ import { command } from "./api.js";
 import { button, sender } from "./commands.js";
 import { openDialog } from "./dialog.js";
 import { announce, checkbox, field, h, redrawing } from "./dom.js";
+import { withDraft } from "./drafts.js";
 import { oneLine, until } from "./format.js";
 import { icon } from "./icons.js";
 import { problemLine, runLink } from "./parts.js";
 import { argumentsOf } from "./proposal.js";
 import { session } from "./session.js";
+import { steady } from "./steady.js";
 import { readable, spelt } from "./visible.js";
 
 export function waitList(run, onChanged) {
   const [list, problem] = [h("div.waits"), problemLine()];
   const send = sender(list, problem);
+  let isDrawn = false;
 
   async function issue(name, fields, key, said) {
     await command(run, name, fields, key);
@@ -22,7 +25,8 @@ export function waitList(run, onChanged) {
   }
 
   function giveResult({ call, tool, arguments: args }) {
-    const [result, failed] = [h("textarea", { rows: 3, dir: "auto", autofocus: true }), checkbox("The call failed")];
+    const result = withDraft(`result ${run} ${call}`, h("textarea", { rows: 3, dir: "auto", autofocus: true }));
+    const failed = checkbox("The call failed");
     const intent = () => ({ call, result: result.value, failed: failed.input.checked });
     openDialog({
       title: `The result of ${spelt(tool)}`,
@@ -33,8 +37,9 @@ export function waitList(run, onChanged) {
     });
   }
 
-  const withdraw = ({ id }) => send(id, (key) => issue("withdraw", { message: id }, key, "The message is withdrawn."));
-  const action = (label, act) => !session.readOnly && button(label, "small", act);
+  const withdraw = ({ id }) =>
+    send(id, (key) => issue("withdraw", { message: id }, key, "The command to withdraw it is saved."));
+  const action = (label, act) => !session.readOnly && steady(button(label, "small", act), isDrawn);
   const row = (text, deadline, child, control) =>
     h(
       "div.card.wait",
@@ -67,6 +72,9 @@ export function waitList(run, onChanged) {
 
   return {
     element: h("div", list, problem.element),
-    update: ({ deferred, timers, scheduled }) => draw({ deferred, timers, scheduled }),
+    update({ deferred, timers, scheduled }) {
+      draw({ deferred, timers, scheduled });
+      isDrawn = true;
+    },
   };
 }

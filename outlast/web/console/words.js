@@ -1,7 +1,7 @@
 // Runs, steps and calls in plain words. The server makes wording.js from `client/wording.py`.
 
-import { duration, number, oneLine } from "./format.js";
-import { ADVICE, HEALTH, REASONS } from "./wording.js";
+import { capital, duration, number, oneLine } from "./format.js";
+import { HEALTH, REASONS } from "./wording.js";
 
 const TONES = {
   good: [HEALTH.STARTING, HEALTH.WORKING],
@@ -9,11 +9,29 @@ const TONES = {
   plain: [HEALTH.COMPLETE, HEALTH.INTERRUPTED, HEALTH.CANCELLED],
 };
 
+export const SETTLED = {
+  done: "settled as done",
+  failed: "settled as failed",
+  retry: "sent again",
+  unknown: "left unknown",
+};
+const OWN_WORDS = {
+  "limit extended": "The limit was raised",
+  "limit withdrawn": "The wait at the limit was ended",
+  "pause withdrawn": "The pause was ended",
+  "question denied": "Declined",
+  "review approved": "The review was passed",
+  "review denied": "Changes were asked for",
+  "review answered": "Changes were asked for",
+  "review withdrawn": "The review was withdrawn",
+};
+
 export const ENDED = ["complete", "interrupted", "error", "cancelled"];
 
 export const reasonOf = (reason) => REASONS[reason] ?? reason?.replaceAll("_", " ") ?? "";
 
-export const adviceFor = (health) => ADVICE[health.word] ?? "";
+export const decisionOf = (kind, decision) =>
+  OWN_WORDS[`${kind} ${decision}`] ?? capital(SETTLED[decision] ?? decision);
 
 export const toneOf = ({ word, is_wrong }) =>
   is_wrong ? "bad" : (Object.keys(TONES).find((tone) => TONES[tone].includes(word)) ?? "info");

@@ -1,11 +1,12 @@
 """The routes for a run's checkpoints: looking at them, and going back to one."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
 
-from outlast.client import CheckpointInfo, Difference, PendingRestore, Run, Shown
+from outlast.client import CheckpointInfo, Difference, Moment, PendingRestore, Preview, Run, Shown
 from outlast.client.queues import is_local, is_program_queue
 from outlast.core.events import Restored
 from outlast.errors import OutlastError
@@ -17,6 +18,8 @@ from outlast.web.site import Site, TheRun, TheSite
 
 router = APIRouter(prefix="/v1", route_class=GuardedRoute, tags=["past"])
 _Spec = Annotated[str, Query(max_length=100, description=SPEC)]
+_Before = Annotated[int | None, Query(ge=1, le=MAX_NUMBER, description="The `next` of the page before.")]
+_Limit = Annotated[int, Query(ge=1, le=1000)]
 _Wait = Annotated[float, Query(ge=0, le=300, description="Seconds to wait for a worker to apply it.")]
 _MADE: dict[str, Any] = {
     "response_model": Restored,
@@ -25,13 +28,18 @@ _MADE: dict[str, Any] = {
 
 
 @router.get("/runs/{run}/checkpoints", response_model=Page[CheckpointInfo])
-async def checkpoints(
-    run: TheRun,
-    before: Annotated[int | None, Query(ge=1, le=MAX_NUMBER, description="The `next` of the page before.")] = None,
-    limit: Annotated[int, Query(ge=1, le=1000)] = 200,
-) -> Json:
+async def checkpoints(run: TheRun, before: _Before = None, limit: _Limit = 200) -> Json:
     """A page of checkpoints, oldest first; by default the newest."""
-    found = await run.checkpoints(before=before, limit=limit + 1)
+    return _page(await run.checkpoints(before=before, limit=limit + 1), limit)
+
+
+@router.get("/runs/{run}/moments", response_model=Page[Moment])
+async def moments(run: TheRun, before: _Before = None, limit: _Limit = 200) -> Json:
+    """A page of the checkpoints just before each call, message and restore, and at the end of each turn."""
+    return _page(await run.moments(before=before, limit=limit + 1), limit)
+
+
+def _page(found: Sequence[CheckpointInfo | Moment], limit: int) -> Json:
     page = found[-limit:]
     return Json({"items": [each.plain() for each in page], "next": page[0].version if len(found) > limit else None})
 
@@ -52,6 +60,12 @@ async def show(
 async def diff(run: TheRun, since: _Spec, at: _Spec = "latest") -> Json:
     """What changed between two checkpoints, with the writes that a restore cannot undo."""
     return Json((await run.diff(since, at)).plain())
+
+
+@router.get("/runs/{run}/preview", response_model=Preview)
+async def preview(run: TheRun, to: _Spec) -> Json:
+    """What a restore would undo and what it would not, with and without files. It changes nothing."""
+    return Json((await run.preview(to)).plain())
 
 
 @router.post("/runs/{run}/restore", **_MADE)

@@ -13,7 +13,19 @@ from outlast.core.base import ID_PATTERN
 from outlast.errors import OutlastError, UsageError
 from outlast.web.auth import COMMAND_HEADER, GuardedRoute
 from outlast.web.errors import Json
-from outlast.web.schemas import Approve, Complete, Deny, Extend, Reasoned, Resolve, RunStatus, Send, Start, Withdraw
+from outlast.web.schemas import (
+    Approve,
+    Cancel,
+    Complete,
+    Deny,
+    Extend,
+    Reasoned,
+    Resolve,
+    RunStatus,
+    Send,
+    Start,
+    Withdraw,
+)
 from outlast.web.site import TheRun, TheSite
 
 router = APIRouter(prefix="/v1", route_class=GuardedRoute, tags=["steer"])
@@ -103,7 +115,7 @@ async def resume(run: TheRun, body: Reasoned, command_id: CommandId) -> Json:
 
 
 @router.post("/runs/{run}/cancel", **_ACCEPTED)
-async def cancel(run: TheRun, body: Reasoned, command_id: CommandId) -> Json:
+async def cancel(run: TheRun, body: Cancel, command_id: CommandId) -> Json:
     """End the turn now, and drop queued messages. It needs no worker, unless a child or a live step is open."""
     await run.cancel(**body.model_dump(), command_id=command_id)
     return await accepted(run, command_id)

@@ -1,26 +1,32 @@
 """The routes that look at runs. None needs a worker."""
 
-import asyncio
 from contextlib import aclosing, suppress
 from importlib.metadata import version
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Path, Query, Request, Response
 
-from outlast.client import RunState, Status
+from outlast.client import RunFilters, RunState
 from outlast.connection import cluster_config
-from outlast.core.events import StoredEvent
+from outlast.core.events import RequestKind, StoredEvent
 from outlast.core.settings import AnyCase
 from outlast.core.text import one_line
-from outlast.errors import OutlastError, UnknownRunError, UsageError
+from outlast.errors import OutlastError, UsageError
 from outlast.web.auth import GuardedRoute
-from outlast.web.errors import Json
-from outlast.web.schemas import ID, MAX_NUMBER, Me, Page, RunStatus, Served
+from outlast.web.errors import Json, RefusalError
+from outlast.web.schemas import ID, MAX_NUMBER, InboxPage, Me, Page, RunPage, RunStatus, Served
 from outlast.web.site import TheRun, TheSite
 
 router = APIRouter(prefix="/v1", route_class=GuardedRoute, tags=["look"])
+_BYTES = "application/octet-stream"
 _Limit = Annotated[int, Query(ge=1, le=500)]
 _After = Annotated[str | None, Query(max_length=1000, description="The `next` of the page before.")]
+_Search = Annotated[str, Query(max_length=500, description="Words that must each be found. It covers ended runs too.")]
+_Agent = Annotated[str | None, Query(max_length=64)]
+_Labels = Annotated[list[str], Query(description="`KEY=VALUE`; repeatable.")]
+_Time = Annotated[
+    str | None, Query(max_length=100, description="Of the last change: ISO 8601, or how long ago, as `2h`.")
+]
 
 
 @router.get("/me", response_model=Me)
@@ -43,44 +49,55 @@ async def agents(site: TheSite) -> Json:
     return Json({"items": items, "next": None})
 
 
-@router.get("/runs", response_model=Page[RunStatus])
+@router.get("/runs", response_model=RunPage)
 async def runs(
     site: TheSite,
     all: Annotated[bool, Query(description="Ended runs too.")] = False,
     state: Annotated[list[Annotated[RunState, AnyCase]], Query()] = [],  # noqa: B006
-    agent: Annotated[str | None, Query(max_length=64)] = None,
-    label: Annotated[list[str], Query(description="`KEY=VALUE`; repeatable.")] = [],  # noqa: B006
+    health: Annotated[list[str], Query(description="A word such as `stuck`, or `trouble`; repeatable.")] = [],  # noqa: B006
+    search: _Search = "",
+    agent: _Agent = None,
+    label: _Labels = [],  # noqa: B006
+    since: _Time = None,
+    before: _Time = None,
     parent: Annotated[str | None, Query(pattern=ID, description="Only this run's children.")] = None,
+    origin: Annotated[str | None, Query(pattern=ID, description="Only this run's forks.")] = None,
+    counts: Annotated[bool, Query(description="Also count the runs that fit, on all pages.")] = False,
     limit: _Limit = 50,
     after: _After = None,
 ) -> Json:
-    """Open runs: active, then blocked, the most recently changed first. Long text is clipped."""
-    if wrong := [each for each in label if "=" not in each]:
-        raise UsageError(f"label={one_line(wrong[0], 60)}: write KEY=VALUE, such as team=billing.")
-    labels = {key.strip(): value.strip() for key, _, value in (each.partition("=") for each in label)}
-    found = await (await site.client()).runs(
-        all=all, states=state, agent=agent, labels=labels, parent=parent, limit=limit + 1, after=after
-    )
-    return Json({"items": [each.plain() for each in found[:limit]], "next": _next(found, limit)})
+    """Open runs: in trouble, then active, then blocked, the most recently changed first. Long text is clipped."""
+    client, counted = await site.client(), None
+    filters = RunFilters(all=all, states=state, health=health, search=search, agent=agent, labels=_labels(label))
+    filters |= {"since": since, "before": before, "parent": parent, "origin": origin}
+    if counts:
+        found, counted = await client.runs_with_counts(limit=limit + 1, after=after, **filters)
+    else:
+        found = await client.runs(limit=limit + 1, after=after, **filters)
+    following = found[limit - 1].place if len(found) > limit else None
+    return Json({"items": [each.plain() for each in found[:limit]], "next": following, "counts": counted})
 
 
-@router.get("/inbox", response_model=Page[RunStatus])
-async def inbox(site: TheSite, limit: _Limit = 50, after: _After = None) -> Json:
-    """The runs that wait for a person, with nothing clipped. What a sub-agent asks is listed with its top run."""
+@router.get("/inbox", response_model=InboxPage)
+async def inbox(
+    site: TheSite,
+    search: _Search = "",
+    agent: _Agent = None,
+    kind: Annotated[list[Annotated[RequestKind, AnyCase]], Query()] = [],  # noqa: B006
+    label: _Labels = [],  # noqa: B006
+    limit: _Limit = 50,
+    after: _After = None,
+) -> Json:
+    """The runs that wait for a person, the oldest first, with nothing clipped. A sub-agent asks through its top run."""
     client = await site.client()
-    found = await client.runs(pending=True, limit=limit + 1, after=after)
-
-    async def whole(run: str) -> Status | None:
-        with suppress(UnknownRunError):  # Deleted meanwhile.
-            return await client.run(run).status()
-        return None
-
-    statuses = await asyncio.gather(*(whole(each.run) for each in found[:limit] if each.pending))
-    return Json({"items": [each.plain() for each in statuses if each and each.pending], "next": _next(found, limit)})
+    found = await client.inbox(search=search, agent=agent, kinds=kind, labels=_labels(label), limit=limit, after=after)
+    return Json(found._asdict() | {"items": [each.plain() for each in found.items]})
 
 
-def _next(found: list[Status], limit: int) -> str | None:
-    return found[limit - 1].place if len(found) > limit else None
+def _labels(given: list[str]) -> dict[str, str]:
+    if wrong := [each for each in given if "=" not in each]:
+        raise UsageError(f"label={one_line(wrong[0], 60)}: write KEY=VALUE, such as team=billing.")
+    return {key.strip(): value.strip() for key, _, value in (each.partition("=") for each in given)}
 
 
 @router.get("/runs/{run}", response_model=RunStatus)
@@ -122,3 +139,17 @@ async def events(
                 if event.seq >= last:
                     break
     return Json({"items": items, "next": following})
+
+
+@router.get("/runs/{run}/blobs/{name}", response_class=Response, responses={200: {"content": {_BYTES: {}}}})
+async def blob(
+    run: TheRun, name: Annotated[str, Path(pattern="^[0-9a-f]{32}$", description="From an event.")]
+) -> Response:
+    """The bytes that an event's `blob` or `attachment_blobs` names: a whole output in UTF-8, an image or a file."""
+    await run.record()  # An unknown run is reported before an unknown blob.
+    try:
+        data = await run.blob(name)
+    except UsageError as error:
+        raise RefusalError("not_found", str(error)) from None
+    # Never under its own type, or a browser might run what a tool has returned.
+    return Response(data, media_type=_BYTES, headers={"Content-Disposition": "attachment"})

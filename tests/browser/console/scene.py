@@ -1,10 +1,11 @@
 """A fleet with a run in each state that asks something of a person."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from outlast import Agent, ToolContext, Worker, tool
 from outlast.core.content import Reply, Text, Usage
+from outlast.errors import ConflictError
 from outlast.models import ScriptedModel, call
 from tests.support.world import until_state
 
@@ -12,12 +13,19 @@ CART = """def total(items):
     amount = sum(item.price + item.count for item in items)
     return amount.quantize(Decimal("0.01"))
 """
+FINDING = """The cart **adds** the count to the price where it should multiply. It is a one-line change in `cart.py`.
+
+| Items | Charged | Should be |
+|---|--:|--:|
+| 2 at 5.50 | 7.50 | 11.00 |
+"""
 
 
 @tool(effect="read")
 def run_tests(path: str) -> str:
     """Run tests."""
-    return "FAILED tests/test_cart.py::test_two_of_a_kind - assert 7.50 == 11.00\n1 failed, 41 passed"
+    colours = " ".join(f"\x1b[{code}m{code}\x1b[0m" for code in (*range(30, 38), *range(90, 98), *range(41, 48)))
+    return f"\x1b[31mFAILED\x1b[0m tests/test_cart.py::test_two_of_a_kind - assert 7.50 == 11.00\n{colours}"
 
 
 @tool(effect="write")
@@ -46,8 +54,9 @@ def _agents():
     fixer = _model(
         ["I will run the tests first, to see what fails.", call("run_tests", path="tests/")],
         [call("search", pattern="def total"), call("read_file", path="cart.py")],
-        ["The cart adds the count to the price where it should multiply. It is a one-line change."],
+        [FINDING],
         [call("edit_file", path="cart.py", old_string="item.price + item.count", new_string="item.price * item.count")],
+        ["It is fixed."],
     )
     deploy = call("shell", command="./deploy.sh --env production --tag v2.14.0 --canary 10%")
     payment = call("refund", order="A-1042", cents=12900, reason="Arrived broken")
@@ -57,6 +66,7 @@ def _agents():
         "fixer": {
             "model": fixer,
             "tools": [run_tests, "search", "read_file", "edit_file"],
+            "workspace": {"snapshots": True},
             "stages": {"investigate": {"next": "patch"}, "patch": {}},
             "regions": {"house-rules": {"kind": "pinned", "max_tokens": 200, "text": "Keep each change small. " * 12}},
         },
@@ -84,6 +94,7 @@ RUNS = {
     "pricing-survey": ("Summarise our pricing pages.", "running"),
     "weekly-report": ("Write the weekly report.", "complete"),
 }
+LABELS = {"ticket-4821": {"team": "billing", "customer": "c-207"}, "release-2.14": {"team": "platform"}}
 
 
 @asynccontextmanager
@@ -92,10 +103,12 @@ async def scene(client, workspace):
     agents, runs = _agents(), []
     async with Worker(*agents, name="worker-1", grace=0):
         for agent, (run, (message, state)) in zip(agents, RUNS.items(), strict=True):
-            runs.append((await client.send(agent, message, run=run, workspace=workspace, by="Operator")).run)
+            options = {"run": run, "workspace": workspace, "by": "Operator", "labels": LABELS.get(run)}
+            runs.append((await client.send(agent, message, **options)).run)
             await until_state(runs[-1], state)
         yield runs
-        for run in runs[:-1]:
-            await run.cancel()
+        for run in runs:
+            with suppress(ConflictError):  # It has ended.
+                await run.cancel()
         for run in runs:
             await run.wait("ended")

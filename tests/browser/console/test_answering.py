@@ -11,10 +11,6 @@ from tests.web.serving import READ_TOKEN, TOKEN
 ASK = {"append": "ask"}
 
 
-def card(page, text):
-    return page.get_by_role("article").filter(has_text=text)
-
-
 async def test_a_double_click_approves_one_call_once(world, console, serve, send):
     page = console.page
     await serve([[call("append", line="one"), call("append", line="two")], "Done."], tools=[append], approvals=ASK)
@@ -22,19 +18,19 @@ async def test_a_double_click_approves_one_call_once(world, console, serve, send
     await expect(page.get_by_text("Nothing waits for you")).to_be_visible()
     turn = await send()
 
-    await card(page, "two").get_by_role("textbox").fill("Not on a Friday")
+    await page.get_by_role("article").last.get_by_role("textbox").fill("Not on a Friday")
     await expect(page).to_have_title("(2) Inbox · Outlast")
-    await card(page, "one").get_by_role("button", name="Approve").dblclick(delay=50)
-    await expect(page.get_by_role("main")).to_contain_text("Approved: append line: one")
+    await page.get_by_role("button", name="Approve").first.dblclick(delay=50)
+    await expect(console.card("Approved by Mira")).to_be_visible()
     # The second click of a slow double click lands on whatever has moved under the pointer.
-    await card(page, "two").get_by_role("button", name="Approve").dispatch_event("click", {"detail": 2})
-    await card(page, "two").get_by_role("button", name="Deny").click()
+    await page.get_by_role("article").last.get_by_role("button", name="Approve").dispatch_event("click", {"detail": 2})
+    await console.press(page.get_by_role("article").last.get_by_role("button", name="Deny"))
 
     assert await turn.result() == "Done."
     await expect(page.get_by_text("Nothing waits for you")).to_be_visible()
     assert (world.lines(), console.posts()) == (["one"], ["approve", "deny"])
     answers = [(each.decision, each.by, each.detail) for each in world.events(turn.run, "input.resolved")]
-    assert answers == [("approved", "the console", None), ("denied", "the console", "Not on a Friday")]
+    assert answers == [("approved", "Mira", None), ("denied", "Mira", "Not on a Friday")]
     world.check(turn.run)
 
 
@@ -60,9 +56,9 @@ async def test_an_uncertain_call_is_settled_and_is_not_repeated(world, console, 
     for fact in ("4200", "9223372036854775807", "the tool raised an error", "the bank hung up"):
         await expect(request).to_contain_text(fact)
     await request.get_by_role("textbox").fill("Receipt R-7")
-    await console.button("It took effect").click()
+    await console.press("It took effect")
 
-    await expect(console.conversation).to_contain_text("Settled as done by the console: “Receipt R-7”")
+    await expect(console.conversation).to_contain_text("Settled as done by Mira: “Receipt R-7”")
     assert (await turn.result(), charged) == ("The call took effect, as a person confirmed. Receipt R-7", [4200])
     await expect(request).to_have_count(0)
     world.check(turn.run)
@@ -76,7 +72,7 @@ async def test_a_question_a_review_and_a_limit_are_answered_by_keyboard_alone(wo
     keys = page.keyboard
 
     async def tab_to(target):
-        await expect(target).to_be_enabled()
+        await expect(target).to_be_visible()
         for _ in range(30):
             if await target.evaluate("element => element === document.activeElement"):
                 return
@@ -84,9 +80,9 @@ async def test_a_question_a_review_and_a_limit_are_answered_by_keyboard_alone(wo
         raise AssertionError(f"Tab does not reach {target}")
 
     async def answer(request, text, label):
-        await tab_to(card(page, request).get_by_role("textbox"))
+        await tab_to(console.card(request).get_by_role("textbox"))
         await keys.type(text)
-        await tab_to(card(page, request).get_by_role("button", name=label))
+        await tab_to(console.card(request).get_by_role("button", name=label))
         await keys.press("Enter")
 
     await page.goto(console.url)
@@ -123,13 +119,16 @@ async def test_each_sub_agent_gets_the_answer_to_its_own_question(world, console
     await expect(page.get_by_role("article")).to_have_count(2)
 
     for question in reversed([each.detail for each in (await turn.run.status()).pending]):
-        await card(page, question).get_by_role("textbox").fill(f"Yes to {question}")
-        await card(page, question).get_by_role("button", name="Send answer").click()
+        await console.card(question).get_by_role("textbox").fill(f"Yes to {question}")
+        await console.press(console.card(question).get_by_role("button", name="Send answer"))
 
     await turn.result()
     tasks = {each.step: each.arguments["task"] for each in world.events(turn.run, "step.started") if each.child}
     results = {tasks[each.step]: each.output for each in world.events(turn.run, "step.ended") if each.child}
     assert results == {"North?": "Yes to North?", "South?": "Yes to South?"}
+    children = page.get_by_role("complementary").locator(".children .task")
+    await expect(children).to_have_count(2)
+    assert sorted(await children.all_inner_texts()) == ["North?", "South?"]
     await page.get_by_role("complementary").get_by_role("link", name="scout").first.click()
     await expect(console.conversation).to_contain_text("Yes to ")
     await expect(page.get_by_role("link", name=turn.run.id, exact=True)).to_be_visible()
@@ -141,24 +140,24 @@ async def test_all_of_a_command_or_a_change_is_visible_before_it_is_approved(wor
     edit = call("edit_file", path="cart.py", old_string="price + count", new_string="price *\u2066 count")
     long = call("write_file", path="long.txt", content="line\n" * 5000 + "the last line")
     await serve([[call("shell", command=command), edit, long]], tools=["shell", "edit_file", "write_file"])
-    turn, page = await send(), console.page
+    turn = await send()
     await console.open()
 
-    shown = card(page, "Allow shell?").locator("pre")
+    shown = console.card("Allow shell?").locator("pre")
     await expect(shown).to_have_text(f"echo {'a' * 5000}U+000DU+001B[2KU+202EU+200BU+00A0U+E0041; rm -r end")
     await expect(shown.locator("mark")).to_have_count(6)
     assert await shown.evaluate("pre => pre.scrollWidth <= pre.clientWidth && pre.scrollHeight <= pre.clientHeight")
-    change = card(page, "Allow edit_file?")
+    change = console.card("Allow edit_file?")
     await expect(change.locator("del")).to_have_text("-total = price + count")
     await expect(change.locator("ins")).to_have_text("+total = price *U+2066 count")
-    await expect(card(page, "too long to show as a diff")).to_contain_text("the last line")
+    await expect(console.card("too long to show as a diff")).to_contain_text("the last line")
 
     await change.get_by_role("textbox").fill("I am still thinking")
     await turn.run.cancel()
     await expect(change).to_contain_text("This no longer waits")
-    await expect(change.get_by_role("button", name="Approve")).to_be_disabled()
-    await expect(change.get_by_role("textbox")).to_have_value("I am still thinking")
-    await expect(change.get_by_role("textbox")).to_be_focused()
+    await expect(change.get_by_role("button", name="Approve")).to_be_hidden()
+    await expect(change).to_contain_text("You had typed: I am still thinking")
+    await expect(change).to_be_focused()
 
 
 async def test_commands_wait_for_a_worker_and_one_whose_reply_is_lost_is_applied_once(world, console, client):
@@ -175,8 +174,8 @@ async def test_commands_wait_for_a_worker_and_one_whose_reply_is_lost_is_applied
         await route.abort()
 
     await console.open()
-    await console.button("Approve").click()
-    await expect(page.get_by_role("article")).to_contain_text("takes effect when a worker is started")
+    await console.press("Approve")
+    await expect(page.get_by_role("article")).to_contain_text("Saved, but not applied yet. Approved by Mira.")
     await expect(page.get_by_role("article")).to_contain_text("To serve it: outlast worker FILE")
 
     await console.open(turn.run)
@@ -184,14 +183,23 @@ async def test_commands_wait_for_a_worker_and_one_whose_reply_is_lost_is_applied
     await page.route("**/send", lose_the_reply, times=1)
     await page.get_by_role("textbox", name="Message").fill("And hurry")
     await console.button("Send").click()
+    await expect(page.get_by_text("2 commands are saved, and not applied yet")).to_be_visible()
+    await expect(page.get_by_role("textbox", name="Message")).to_have_value("")
+    await page.route("**/send", lose_the_reply, times=1)
+    await page.route("**/commands/*", lambda route: route.abort(), times=1)
+    await page.get_by_role("textbox", name="Message").fill("Please")
+    await console.button("Send").click()
     await expect(page.get_by_text("It is safe to try again")).to_be_visible()
     await console.button("Send").click()
-    await expect(page.get_by_text("1 message saved")).to_be_visible()
+    await expect(page.get_by_role("textbox", name="Message")).to_have_value("")
+    await page.get_by_role("link", name="Inbox").click()
 
     async with Worker(agent, grace=0):
         assert await turn.result() == "Done."
+    await expect(page.get_by_role("article")).to_contain_text("Approved by Mira. The call completed.")
     said = [each.text for event in world.events(turn.run) for each in event.messages or ()]
-    assert (world.lines(), said, console.posts()) == (["one"], ["Go.", "And hurry"], ["approve", "send", "send"])
+    assert (world.lines(), said) == (["one"], ["Go.", "And hurry", "Please"])
+    assert console.posts() == ["approve", "send", "send", "send"]
 
 
 async def test_a_read_only_token_sees_everything_and_no_button_that_acts(console, serve, send):
@@ -203,13 +211,13 @@ async def test_a_read_only_token_sees_everything_and_no_button_that_acts(console
         assert await page.get_by_role("main").get_by_role("textbox").count() == 0
         return set(await page.get_by_role("main").get_by_role("button").all_inner_texts())
 
-    await expect(card(page, "one")).to_contain_text("Your token is read-only")
+    await expect(console.card("Allow append?")).to_contain_text("Your token is read-only")
     assert await has_no_controls() == set()
     await page.get_by_role("link", name="Runs").click()
     await expect(page.get_by_role("row", name=turn.run.id)).to_contain_text("Needs approval")
-    assert await has_no_controls() == {"All", "Active", "Waiting", "Ended"}
+    assert {each.split()[0] for each in await has_no_controls()} == {"All", "In", "Active", "Waiting", "Ended"}
     await page.get_by_role("link", name=turn.run.id).click()
-    await expect(card(page, "one")).to_be_visible()
+    await expect(console.card("Allow append?")).to_be_visible()
     await expect(page.get_by_role("heading", name="Checkpoints")).to_be_visible()
     assert await has_no_controls() == set()
     await turn.run.cancel()

@@ -15,10 +15,10 @@ async def test_a_harness_streams_asks_and_shows_its_own_sub_agents(world, consol
     async with Worker(Agent(name=world.name, harness=table("codex")), grace=0):
         turn = await send(script)
         await console.open(turn.run)
-        await expect(page.locator(".reply .prose")).to_have_text(["Looking"])
+        await expect(page.locator(".reply .markdown")).to_have_text(["Looking"])
         world.open_gate("gate")
         await expect(page.get_by_role("article").locator("pre")).to_have_text("make")
-        await console.button("Approve").click()
+        await console.press("Approve")
         await expect(console.conversation).to_contain_text("Turn 1 completed")
 
     await expect(page.locator(".rows > .childs")).to_contain_text(["A sub-agent began", "Found it.", "finished"])

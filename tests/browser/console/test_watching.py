@@ -9,7 +9,6 @@ from outlast import ToolContext, tool
 from outlast.core.content import Reply, Text
 from outlast.models import call
 from outlast.models.base import Delta
-from tests.support.tools import append
 from tests.support.world import until_state
 from tests.web.serving import TOKEN
 
@@ -35,7 +34,7 @@ class Typist:
 async def test_text_streams_through_a_restart_of_the_server_and_leaves_typing_alone(console, serve, send):
     await serve(typist := Typist())
     turn, page = await send(), console.page
-    reply, box = page.locator(".reply .prose"), page.get_by_role("textbox", name="Message")
+    reply, box = page.locator(".reply .markdown"), page.get_by_role("textbox", name="Message")
     await console.open(turn.run)
     await expect(console.conversation).to_contain_text("Thinking…")
     await box.press_sequentially("half a th")
@@ -43,10 +42,10 @@ async def test_text_streams_through_a_restart_of_the_server_and_leaves_typing_al
     typist.pieces.put_nowait("One 😀, ")
     await expect(reply).to_have_text("One 😀,")
     console.may_fail = True
-    await console.stop()
+    await console.server.stop()
     await expect(page.get_by_text("Reconnecting…")).to_be_visible()
     typist.pieces.put_nowait("two, ")
-    await console.start()
+    await console.server.start()
     await expect(reply).to_have_text("One 😀, two,")
     await expect(page.get_by_text("Reconnecting…")).to_be_hidden()
     for piece in ("three.", None):
@@ -57,12 +56,12 @@ async def test_text_streams_through_a_restart_of_the_server_and_leaves_typing_al
     await page.keyboard.type("ought\n")
     await expect(page.locator(".said").last).to_contain_text("half a thought")
     await expect(box).to_have_value("")
-    await expect(page.get_by_text("1 message saved")).to_be_hidden()
+    await expect(page.get_by_text("Not read yet")).to_be_hidden()
     typist.pieces.put_nowait("Again")
     await expect(reply.last).to_have_text("Again")
     await console.button("Interrupt").click()
     await console.button("Interrupt the turn").click()
-    await expect(console.conversation).to_contain_text("Turn 2 interrupted by the console")
+    await expect(console.conversation).to_contain_text("Turn 2 interrupted by Mira")
     await expect(reply.last).to_have_text("Again")
 
 
@@ -74,7 +73,7 @@ async def test_markup_from_models_tools_and_people_stays_text(console, serve, se
         """Fetch a page."""
         ctx.output(f"so far {HOSTILE}")
         await shown.wait()
-        return f"output {HOSTILE}{' filler' * 5000} the end"
+        return f"output {HOSTILE}{' filler' * 4000} the end"
 
     await serve([call("fetch", address=HOSTILE), f"reply {HOSTILE}"], tools=[fetch])
     turn, page = await send(f"message {HOSTILE}", labels={"note": HOSTILE}), console.page
@@ -82,75 +81,19 @@ async def test_markup_from_models_tools_and_people_stays_text(console, serve, se
     async def shows_as_text(*texts):
         for text in texts:
             await expect(page.get_by_role("main")).to_contain_text(text, use_inner_text=True)
-        assert await page.locator("main :is(script, img, [href*=planted])").count() == 0
+        assert await page.locator("main :is(script, img, [href*=planted]:not(.label))").count() == 0
 
     await console.open(turn.run)
     await expect(page.get_by_role("article")).to_contain_text(HOSTILE)
-    await console.button("Approve").click()
+    await console.press("Approve")
     await shows_as_text(f"so far {HOSTILE}")
     shown.set()
     await shows_as_text(f"message {HOSTILE}", f"reply {HOSTILE}")
     await page.locator("summary").click()
-    await shows_as_text(f"output {HOSTILE}")
-    await page.get_by_role("button", name="Show more").click()
-    await shows_as_text("filler the end")
+    await shows_as_text(f"output {HOSTILE}", "filler the end")
     await page.get_by_role("navigation").get_by_role("link", name="Runs").click()
     await expect(page.get_by_role("table")).to_contain_text("reply <script>")
     await shows_as_text()
-
-
-async def test_a_restore_names_the_writes_that_stay_and_a_fork_opens_the_copy(world, console, client, serve, send):
-    await serve(
-        lambda ask: "Paid." if ask.messages[-1].role == "tool" else call("append", line=ask.messages[-1].text),
-        tools=[append],
-    )
-    page, run = console.page, (turn := await send("rent")).run
-    await turn.result()
-    version = (await run.checkpoints())[-1].version
-    await (await send("yacht", run=run.id)).result()
-    await console.open(run)
-    checkpoint, dialog = (
-        page.get_by_role("button", name=re.compile(f"^Checkpoint {version} ")),
-        page.get_by_role("dialog"),
-    )
-
-    await checkpoint.click()
-    await expect(dialog).to_contain_text("1 write since then cannot be undone")
-    await expect(dialog.get_by_role("listitem")).to_have_text(["append line: yacht"])
-    await console.button("Restore").dblclick()
-    await expect(console.conversation).to_contain_text(f"Restored to checkpoint {version} by the console")
-    await expect(dialog).to_have_count(0)
-    await expect(checkpoint).to_be_focused()
-    remembered = " ".join(entry.text for region in (await run.show()).regions for entry in region.entries)
-    assert "rent" in remembered and "yacht" not in remembered
-    assert (world.lines(), console.posts()) == (["rent", "yacht"], ["restore"])
-
-    await checkpoint.click()
-    await dialog.get_by_role("radio", name="Fork a copy").check()
-    await dialog.get_by_label("Id of the new run").fill(copy := f"{world.name}:copy")
-    await console.button("Fork").click()
-    await expect(page.get_by_role("heading", name=copy)).to_be_visible()
-    await expect(console.conversation).to_contain_text(f"Forked from checkpoint {version} of {run.id}")
-    world.check(run)
-
-
-async def test_a_restore_with_files_names_each_and_takes_other_peoples_only_if_asked(world, console, serve, send):
-    await serve([call("append", line="a"), "Done."], tools=[append], workspace={"snapshots": True})
-    await (turn := await send()).result()
-    (world.workspace / "mine").write_text("by hand")
-    await console.open(turn.run)
-    page = console.page
-    files = page.get_by_role("list", name="Files").get_by_role("listitem")
-    for boxes, rows in (
-        (["this run's changes"], ["mine.*left", "ledger.*removed"]),
-        (["this run's changes", "everyone else's"], ["mine.*removed"]),
-    ):
-        await page.get_by_role("button", name=re.compile("^Checkpoint 1 ")).click()
-        for box in boxes:
-            await page.get_by_label(box).check()
-        await console.button("Restore").click()
-        await expect(files).to_have_text([re.compile(row) for row in rows])
-        await console.button("Close").click()
 
 
 async def test_a_run_is_started_paused_resumed_and_cancelled(world, console, client, serve, temporal):
@@ -160,7 +103,7 @@ async def test_a_run_is_started_paused_resumed_and_cancelled(world, console, cli
     await page.get_by_role("link", name="Runs").click()
     await expect(page.get_by_text("No runs here")).to_be_visible()
     await console.button("Start a run").click()
-    await expect(page.get_by_label("Agent", exact=True)).to_have_value(world.name)
+    await expect(page.get_by_role("dialog").get_by_label("Agent")).to_have_value(world.name)
     await page.get_by_label("Message").fill("Begin.")
     await page.get_by_label("Run id").fill(f" {run.id} ")
     await console.button("Start").click()
@@ -171,17 +114,21 @@ async def test_a_run_is_started_paused_resumed_and_cancelled(world, console, cli
     await expect(page.get_by_role("complementary")).to_contain_text(
         re.compile(r"conversation[\d.K]+ of [\d.K]+ tokens")
     )
-    await console.button("Pause").click()
+    await console.press("Pause")
     await expect(page.get_by_text("The run will pause when")).to_be_visible()
-    await console.button("Resume").click()
-    await expect(console.conversation).to_contain_text("Resumed by the console")
+    await console.press("Resume")
+    await expect(console.conversation).to_contain_text("Resumed by Mira")
+    await console.press("Pause")
+    await expect(console.button("Resume")).to_be_visible()
     await console.button("Cancel run").click()
     await page.keyboard.press("Escape")
     await console.button("Cancel run").click()
     await page.keyboard.type("Wrong customer\n")
     await until_state(run, "cancelled")
     await expect(console.button("Cancel run")).to_be_hidden()
-    assert console.posts() == ["runs", "pause", "resume", "cancel"]
+    await expect(console.conversation).to_contain_text("The pause was ended by Mira: “Wrong customer”")
+    assert [each.decision for each in world.events(run, "input.resolved")] == ["resumed", "withdrawn"]
+    assert console.posts() == ["runs", "pause", "resume", "pause", "cancel"]
 
 
 async def test_a_long_run_opens_at_its_end_and_keeps_the_page_small(console, serve, send):
@@ -208,9 +155,10 @@ async def test_a_long_run_opens_at_its_end_and_keeps_the_page_small(console, ser
     numbers = [int(text.split()[1]) for text in await calls.locator(".gist").all_inner_texts() if text]
     assert numbers == list(range(numbers[0], 1100))
     versions = page.locator(".timeline .version")
-    await expect(versions.first).to_have_text(f"Checkpoint {(newest := (await turn.run.show()).version)}")
+    moments = [f"Checkpoint {each.version}" for each in reversed(await turn.run.moments())]
+    await expect(versions).to_have_text(moments[:10])
     await console.button("Show older").click()
-    await expect(versions).to_have_text([f"Checkpoint {each}" for each in range(newest, 0, -1)])
+    await expect(versions).to_have_text(moments)
     await console.button("Latest").click()
     await expect(console.conversation.get_by_text("Turn 2 completed")).to_be_in_viewport()
 
@@ -224,6 +172,7 @@ async def test_a_wrong_token_a_missing_run_and_a_replaced_token_are_each_explain
         await token.press("Enter")
         await expect(page.get_by_role("alert")).to_contain_text("That token is not accepted")
     await token.fill(TOKEN)
+    await page.get_by_label("Your name").fill("Mira")
     await token.press("Enter")
     await expect(page.get_by_role("heading", name="There is no such run")).to_be_visible()
 
@@ -231,7 +180,7 @@ async def test_a_wrong_token_a_missing_run_and_a_replaced_token_are_each_explain
     assert page.url == console.url
     await page.reload()
     await expect(page.get_by_text("Nothing waits for you")).to_be_visible()
-    await console.stop()
-    await console.start(token="another-token-0123456789")
+    await console.server.stop()
+    await console.server.start(token="another-token-0123456789")
     await expect(page.get_by_role("alert")).to_have_text("That token is not accepted. Sign in again.")
     assert await page.evaluate("sessionStorage.length + localStorage.length") == 0

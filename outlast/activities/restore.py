@@ -1,7 +1,9 @@
 """The worker's part in a restore or a fork: checking its target, and finishing it once nothing is open."""
 
+import os
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from outlast.activities.files import restore_files
 from outlast.activities.host import Host
@@ -18,7 +20,7 @@ from outlast.core.record import RunRecord
 from outlast.core.restore import FORK, Since, abandon_restore, end_dangling, finish_restore, rewind
 from outlast.core.text import clean
 from outlast.errors import DamagedError, UsageError
-from outlast.snapshots import OwnChanges, PartlyRestoredError, Scope, SnapshotError
+from outlast.snapshots import OwnChanges, PartlyRestoredError, RestoredFiles, Scope, SnapshotError
 from outlast.store.envelope import BrokenError
 from outlast.store.journal import Journal
 from outlast.store.runs import StoredRun
@@ -65,13 +67,15 @@ async def finish(host: Host, run: OpenRun, tracker: ProgressTracker) -> None:
     tracker.operation, tracker.phase = "restore", "loading"
     try:
         source, since = await run.journal.retry_forever(_read, run.stored, command, waiting=tracker.waiting_on)
-        files, snapshot = await _put_files_back(host, run, command, tracker) if command.files else (None, "")
+        done = await _put_files_back(host, run, command, tracker) if command.files else None
     except (UsageError, BrokenError, SnapshotError) as error:
         await _store(run, command, partial(abandon_restore, reason=str(error).rstrip(".")), tracker)
     else:
-        if files and command.id != FORK:
-            since.undone = undone_by(since.writes, {*files.written_files, *files.removed_files})
-        workspace = clean(str(host.workspace(run.record))) if files else ""
+        files, snapshot, workspace = None, "", ""
+        if done:
+            folder = host.workspace(run.record)
+            files, snapshot, workspace = _reported(done), done.snapshot, clean(str(folder))
+            since.undone = undone_by(since.writes, Path(os.path.realpath(folder)), done.own_put_back)
         rule = partial(finish_restore, source=source, since=since, files=files, snapshot=snapshot, workspace=workspace)
         await _store(run, command, rule, tracker)
 
@@ -103,9 +107,7 @@ def _give_up(stored: StoredRun, since: Since) -> None:
         stored.checkpoints.layout.give_up(version)
 
 
-async def _put_files_back(
-    host: Host, run: OpenRun, command: Restore, tracker: ProgressTracker
-) -> tuple[FilesRestored | None, str]:
+async def _put_files_back(host: Host, run: OpenRun, command: Restore, tracker: ProgressTracker) -> RestoredFiles | None:
     def keep_what_was_there(change: Change, saved: str) -> None:
         change.head.position.files = saved
 
@@ -127,10 +129,13 @@ async def _put_files_back(
         await _store(run, command, partial(keep_what_was_there, saved=error.saved), tracker)
         undo = f"outlast restore {run.record.run} --to {run.journal.state.version} --files"
         raise SnapshotError(f"{error} Some files may have been changed; `{undo}` undoes that.") from None
-    if done is None:
-        return None, ""
-    await _store(run, command, partial(keep_what_was_there, saved=done.saved), tracker)
-    files = FilesRestored(
+    if done:
+        await _store(run, command, partial(keep_what_was_there, saved=done.saved), tracker)
+    return done
+
+
+def _reported(done: RestoredFiles) -> FilesRestored:
+    return FilesRestored(
         written=len(done.written),
         removed=len(done.removed),
         written_files=tuple(map(clean, done.written)),
@@ -139,7 +144,6 @@ async def _put_files_back(
         conflicts=tuple(map(clean, done.conflicts)),
         has_commits=done.commits_made,
     )
-    return files, done.snapshot
 
 
 async def repair(host: Host, run: OpenRun, seen_version: int, error: DamagedError) -> None:

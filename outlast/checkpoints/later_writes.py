@@ -1,9 +1,9 @@
 """Reading what a run did after one of its checkpoints."""
 
-import posixpath
+import os
 import re
 from collections.abc import Collection, Iterable
-from pathlib import PurePosixPath
+from pathlib import Path
 
 from outlast.checkpoints.moments import events_back
 from outlast.checkpoints.references import children_of
@@ -52,17 +52,16 @@ class LaterWrites:
         return list(self._writes.values())
 
 
-def undone_by(writes: Iterable[Write], changed: Collection[str]) -> set[str]:
-    """Return the calls that did nothing but write one of the files that a restore has `changed`."""
-    found = set()
-    for each in writes:
-        if each.tool in _FILE_TOOLS and isinstance(each.arguments, dict):
-            path = PurePosixPath(posixpath.normpath(str(each.arguments.get("path"))))
-            # The workspace's own path is not known here, so any end of an absolute path may be the relative one.
-            starts = range(1, len(path.parts)) if path.is_absolute() else [0]
-            if any("/".join(path.parts[start:]) in changed for start in starts):
-                found.add(each.call)
-    return found
+def undone_by(writes: Iterable[Write], workspace: Path, put_back: Collection[str]) -> set[str]:
+    """Return the calls that did nothing but write a file that is `put_back`, which is relative to the workspace."""
+    paths = {os.path.join(workspace, path) for path in put_back}
+    return {
+        each.call
+        for each in writes
+        if each.tool in _FILE_TOOLS
+        and isinstance(each.arguments, dict)
+        and os.path.normpath(workspace / str(each.arguments.get("path"))) in paths
+    }
 
 
 def read_since(stored: StoredRun, state: State, last: int) -> Since:

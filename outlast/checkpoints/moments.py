@@ -1,12 +1,13 @@
 """The checkpoints that a person would go back to, each with a name such as `before shell: make`."""
 
 from collections.abc import Iterator
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 from typing import Literal
 
 from outlast.core.base import Result
 from outlast.core.cursor import call_label
 from outlast.core.events import Event, InputRequested, StepStarted
+from outlast.core.fan_out import is_item
 from outlast.core.text import one_line
 from outlast.errors import UsageError
 from outlast.store.runs import StoredRun
@@ -52,7 +53,7 @@ def version_before(stored: StoredRun, what: str) -> int:
         if event.seq == seq or (not seq and _is_call(event) and getattr(event, "call", None) == what):
             if not (_is_call(event) or _messages_in(event)):
                 break
-            moment = next(_moments(iter([(version, event), *_up_to_reply(log)])), None)
+            moment = next(_moments(chain([(version, event)], log)), None)
             if moment is None or moment.version < (2 if stored.record.origin else 1):
                 raise UsageError(f"Run {run} has no checkpoint from before that. Start a new run instead.")
             return moment.version
@@ -60,13 +61,6 @@ def version_before(stored: StoredRun, what: str) -> int:
         f"Run {run} has no call or message {one_line(what, 60)}. Give a call's id, or the `seq` of the event that "
         f"began one, from `outlast logs {run} --json`."
     )
-
-
-def _up_to_reply(log: Iterator[tuple[int, Event]]) -> Iterator[tuple[int, Event]]:
-    for version, event in log:
-        yield version, event
-        if _leads_to_calls(event):
-            return
 
 
 def _oldest_version(stored: StoredRun) -> int:
@@ -85,7 +79,10 @@ def _moments(log: Iterator[tuple[int, Event]]) -> Iterator[Moment]:
 def _all_moments(log: Iterator[tuple[int, Event]]) -> Iterator[Moment]:
     calls: dict[str | None, tuple[int, StepStarted | InputRequested]] = {}
     for version, event in log:
-        if isinstance(event, StepStarted | InputRequested) and _is_call(event):
+        if isinstance(event, StepStarted) and event.child and is_item(event.call or ""):
+            label = f"before {call_label(event.tool or '', event.arguments, _LABEL_CHARS)}"
+            yield Moment(version=version - 1, kind="call", label=label, at=event.at)
+        elif isinstance(event, StepStarted | InputRequested) and _is_call(event):
             calls.pop(event.call, None)
             calls[event.call] = version, event
         elif calls and _leads_to_calls(event):
@@ -112,7 +109,7 @@ def _is_call(event: Event) -> bool:
 
 
 def _leads_to_calls(event: Event) -> bool:
-    """Return whether the event is a reply, or starts work whose calls come from no reply, as a fan-out's do."""
+    """Return whether the event is a reply, or starts work whose calls may come from no reply, as a harness's do."""
     is_reply = event.type == "step.ended" and event.kind == "model_call"
     return is_reply or event.type in ("turn.started", "stage.entered")
 

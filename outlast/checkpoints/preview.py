@@ -96,8 +96,8 @@ def _with_files(stored: StoredRun, version: int, writes: list[Write]) -> tuple[E
     unrecorded = unrecorded_changes(stored, version, target)
 
     def effects(scope: Scope) -> Effects:
-        written, removed, left = rehearsal.outcome(scope, unrecorded)
-        undone = undone_by(writes, {*written, *removed})
+        written, removed, left, put_back = rehearsal.outcome(scope, unrecorded)
+        undone = undone_by(writes, rehearsal.root, put_back)
         stay = [each for each in writes if each.call not in undone]
         return Effects(
             writes=tuple(stay[-MAX_LISTED_WRITES:]),

@@ -122,4 +122,4 @@ class Keyboard:
             case "limit", "yes":
                 await run.extend(call=request)
             case _:
-                await run.cancel(why=rest)
+                await run.cancel(call=request, why=rest)

@@ -5,13 +5,29 @@ from typing import Literal
 
 from outlast.core.answers import decision_of
 from outlast.core.base import Result
-from outlast.core.commands import Answer
+from outlast.core.commands import Answer, Command, Send
 from outlast.core.delta import Delta
-from outlast.core.events import CommandFailed, Decision, Event, InputResolved, Pending, StepStatus, timestamp
-from outlast.core.lifecycle import answered_by
+from outlast.core.events import CommandFailed, Decision, Event, InputResolved, timestamp
 from outlast.core.text import one_line
 from outlast.errors import UsageError
+from outlast.store.children import ancestors_of
 from outlast.store.runs import StoredAnswer, StoredRun
+from outlast.store.stored_status import read_status
+
+CallOutcome = Literal[
+    "waiting",
+    "running",
+    "retrying",
+    "uncertain",
+    "asked_again",
+    "completed",
+    "failed",
+    "interrupted",
+    "denied",
+    "unknown",
+]
+"""The first four can still change. `unknown` is an uncertain call that nobody has settled and nobody will."""
+_SETTLED: dict[Decision, CallOutcome] = {"done": "completed", "failed": "failed", "unknown": "unknown"}
 
 
 class CommandFate(Result):
@@ -31,7 +47,7 @@ class RequestFate(Result):
     command: str | None = None
     """The id of the command that gave the answer."""
     at: str | None = None
-    outcome: Literal["waiting", "running", "asked_again"] | StepStatus | None = None
+    outcome: CallOutcome | None = None
     """For a call that was approved, or is to be run again: what has become of it since."""
 
 
@@ -56,8 +72,9 @@ def request_fate(stored: StoredRun, request: str) -> RequestFate:
     """`request` is the `id` of one of the run's own requests, or its `call` if it has no id."""
     call, _, number = request.partition(".")
     seq = int(number) if number.isascii() and number.isdecimal() else 0
-    commands = stored.commands()  # Before the log, as above.
-    log = _events_of(stored, call, max(seq - 1, 0))
+    closer = _unapplied_closer(stored, request)  # Before the log, as above.
+    newest = stored.checkpoints.newest_version()
+    log = _events_of(stored, call, max(seq - 1, 0), newest)
     asked = next((each for each in log if each.type == "input.requested"), None)
     if asked is None or asked.kind == "pause" or (number and asked.seq != seq):
         raise UsageError(
@@ -65,6 +82,9 @@ def request_fate(stored: StoredRun, request: str) -> RequestFate:
             "in its `child` about what follows the last / of its `id`."
         )
     if resolved := next((each for each in log if isinstance(each, InputResolved)), None):
+        outcome = _outcome(log) if resolved.tool and resolved.decision in ("approved", "retry") else None
+        if outcome in ("failed", "interrupted") and call in stored.checkpoints.load_at(newest).state.calls:
+            outcome = "retrying"
         return RequestFate(
             state="decided",
             decision=resolved.decision,
@@ -72,28 +92,38 @@ def request_fate(stored: StoredRun, request: str) -> RequestFate:
             why=resolved.detail,
             command=resolved.command,
             at=resolved.at,
-            outcome=_outcome(log) if resolved.tool and resolved.decision in ("approved", "retry") else None,
+            outcome=outcome,
         )
-    pending = [Pending(id=request, call=call, kind=asked.kind)]
-    answer = next((each for each in commands if isinstance(each, Answer) and answered_by(each, pending)), None)
-    if answer is None and (first := stored.answer_to(request)) and not _was_refused(stored, first):
-        answer = first.command
-    if answer is None:
+    if closer is None and (first := stored.answer_to(request)) and not _was_refused(stored, first):
+        closer = first.command
+    if closer is None:
         return RequestFate(state="open")
-    return RequestFate(state="saved", decision=decision_of(answer), by=answer.by, why=answer.why, command=answer.id)
+    is_withdrawal = isinstance(closer, Send) and closer.withdraw_calls
+    decision = decision_of(closer) if isinstance(closer, Answer) and not is_withdrawal else "withdrawn"
+    return RequestFate(state="saved", decision=decision, by=closer.by, why=closer.why, command=closer.id)
 
 
-def _events_of(stored: StoredRun, call: str, after: int) -> Iterator[Event]:
-    """Yield the events of one call that come after `seq` number `after`."""
+def _unapplied_closer(stored: StoredRun, request: str) -> Command | None:
+    """Return the command that will close the request, from the run's own inbox or that of a run above it."""
+    for each in (stored, *reversed(ancestors_of(stored))):
+        for pending, command in read_status(each).closing if each.has_commands() else ():
+            asker, its_id = pending.child or each.record.run, (pending.id or pending.call).rpartition("/")[2]
+            if (asker, its_id) == (stored.record.run, request):
+                return command
+    return None
+
+
+def _events_of(stored: StoredRun, call: str, after: int, last: int) -> Iterator[Event]:
+    """Yield the events of one call that come after `seq` number `after`, up to version `last`."""
     checkpoints, quoted = stored.checkpoints, f'"{call}"'.encode()
-    for each in checkpoints.between(checkpoints.version_before(after), checkpoints.newest_version(), []):
+    for each in checkpoints.between(checkpoints.version_before(after), last, []):
         for event in each.events(stored.record) if quoted in each.events_json else ():
             if event.seq > after and getattr(event, "call", None) == call:
                 yield event
 
 
-def _outcome(log: Iterator[Event]) -> Literal["waiting", "running", "asked_again"] | StepStatus:
-    outcome: Literal["waiting", "running"] | StepStatus = "waiting"
+def _outcome(log: Iterator[Event]) -> CallOutcome:
+    outcome: CallOutcome = "waiting"
     for event in log:
         if event.type == "step.started":
             outcome = "running"
@@ -103,8 +133,8 @@ def _outcome(log: Iterator[Event]) -> Literal["waiting", "running", "asked_again
                 break
         elif event.type == "input.requested" and event.kind == "approval":
             return "asked_again"
-        elif event.type == "input.resolved" and event.decision in ("done", "failed"):
-            return "completed" if event.decision == "done" else "failed"
+        elif event.type == "input.resolved" and event.kind == "uncertain":
+            outcome = _SETTLED.get(event.decision, "retrying")
     return outcome
 
 

@@ -111,6 +111,11 @@ def earlier_effects_of(record: RunRecord, state: State, child: Child) -> str:
     return "\n".join(filter(None, reports))
 
 
+def is_item(child_id: str) -> bool:
+    """Return whether a child works on an item. Any other has the id of the model's call, which begins with `c`."""
+    return child_id.startswith("f")
+
+
 def task_of(record: RunRecord, state: State, child: Child, spec: FanOut) -> str:
     text = state.regions[ITEMS][child.item].message.text
     task = spec.prompt.replace("{item}", text) if "{item}" in spec.prompt else f"{spec.prompt}\n\n{text}"

@@ -8,7 +8,7 @@ from enum import Enum
 from typing import Literal, TypeVar
 
 from outlast.core import waits
-from outlast.core.commands import Answer, Approve, Command, Deny, Extend, Resolve, Send
+from outlast.core.commands import Answer, Approve, Cancel, Command, Deny, Extend, Interrupt, Resolve, Send
 from outlast.core.events import Pending, RequestKind, TurnStatus, Waiting
 from outlast.core.state import State
 from outlast.core.turn import Stop, Turn
@@ -158,6 +158,22 @@ def answered_by(command: Command, pending: Sequence[Pending]) -> Pending | None:
     return None
 
 
+def closed_by(pending: Sequence[Pending], commands: Sequence[Command]) -> list[tuple[Pending, Command]]:
+    """Return each request that these commands will answer or withdraw, with the command that does."""
+    still_open, closed = list(pending), []
+    for command in commands:
+        meant = command.call if isinstance(command, Cancel) else ""
+        if isinstance(command, Cancel | Interrupt):
+            ended = still_open if not meant or any(meant in (each.call, each.id) for each in still_open) else []
+        elif isinstance(command, Send) and command.withdraw_calls:
+            ended = [each for each in still_open if each.kind in WITHDRAWN_BY_MESSAGE]
+        else:
+            ended = list(filter(None, [answered_by(command, still_open)]))
+        closed += [(each, command) for each in ended]
+        still_open = [each for each in still_open if each not in ended]
+    return closed
+
+
 def after_commands(
     state: RunState, pending: Sequence[Pending], commands: Sequence[Command]
 ) -> tuple[RunState, tuple[Pending, ...]]:
@@ -165,11 +181,8 @@ def after_commands(
 
     Whoever has just answered or sent a message must not be shown the old question, or the old result.
     """
-    still_open = tuple(pending)
-    for command in commands:
-        answered = answered_by(command, still_open)
-        withdrawn = WITHDRAWN_BY_MESSAGE if isinstance(command, Send) and command.withdraw_calls else ()
-        still_open = tuple(each for each in still_open if each is not answered and each.kind not in withdrawn)
+    closed = {request.call for request, _ in closed_by(pending, commands)}
+    still_open = tuple(each for each in pending if each.call not in closed)
     types = {command.type for command in commands}
     if state in TERMINAL:
         return ("starting" if "send" in types else state), still_open

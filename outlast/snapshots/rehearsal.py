@@ -3,6 +3,8 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 from outlast.core.record import RunRecord
 from outlast.snapshots.authorship import Authorship, OwnChanges, changes_since
@@ -11,6 +13,15 @@ from outlast.snapshots.plan import Scope, is_file, paths_to_list, plan, wanted_f
 from outlast.snapshots.tree import Entry, load
 from outlast.snapshots.workspace import HOLDS_SECRET, SnapshotError, Workspace, unstored
 from outlast.store.base import Store
+
+
+class Outcome(NamedTuple):
+    """The fields are those of `RestoredFiles`."""
+
+    written: list[str]
+    removed: list[str]
+    left: dict[str, str]
+    own_put_back: set[str]
 
 
 class Rehearsal:
@@ -38,10 +49,13 @@ class Rehearsal:
                 found[path] = entry
         return found
 
-    def outcome(self, scope: Scope, unrecorded: Sequence[OwnChanges]) -> tuple[list[str], list[str], dict[str, str]]:
-        """Return the files that would be written, those that would be removed, and those left with the reason."""
+    @property
+    def root(self) -> Path:
+        return self._workspace.root
+
+    def outcome(self, scope: Scope, unrecorded: Sequence[OwnChanges]) -> Outcome:
         present, authorship = self._present, Authorship(self._goal, [*unrecorded, *self._records])
         changes, left = plan(self._workspace, self._reader, self._wanted, present, authorship, scope, removable=present)
         written = sorted(path for path, new in changes.items() if is_file(new))
         removed = sorted(path for path, new in changes.items() if is_file(present.get(path)) and not is_file(new))
-        return written, removed, dict(sorted(left.items()))
+        return Outcome(written, removed, dict(sorted(left.items())), authorship.newest.keys() - left.keys())

@@ -29,6 +29,8 @@ class RestoredFiles:
     """Paths that may differ from the target and were left as they are, each with the reason."""
     conflicts: tuple[str, ...]
     """The paths in `left` that both the run and someone else have changed."""
+    own_put_back: frozenset[str]
+    """The paths that the run had changed, and that are now as in the target. An earlier restore may have done that."""
     head_then: str
     head_now: str
 
@@ -116,6 +118,7 @@ def restore_snapshot(
         removed=tuple(sorted(path for path, (old, new) in touched.items() if is_file(old) and not is_file(new))),
         left=dict(sorted((left | rewrite.left).items())),
         conflicts=tuple(sorted(path for path, why in left.items() if why == WHY_LEFT["both"])),
+        own_put_back=frozenset(authorship.newest.keys() - left.keys() - rewrite.left.keys()),
         head_then=goal.manifest.head,
         head_now=saved.manifest.head,
     )

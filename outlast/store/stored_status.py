@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from outlast.core.base import MAX_MESSAGE_BYTES
 from outlast.core.commands import Command, Send, Withdraw
-from outlast.core.events import ScheduledMessage, logged_message, timestamp
-from outlast.core.lifecycle import after_commands, answered_by
+from outlast.core.events import Pending, ScheduledMessage, logged_message, timestamp
+from outlast.core.lifecycle import after_commands, answered_by, closed_by
 from outlast.core.progress import Snapshot, finished
 from outlast.core.summary import MAX_UNREAD, Summary, recent_messages, summarise
 from outlast.core.text import clip
@@ -26,6 +26,8 @@ class StoredStatus:
     """The step that ended last, if the run has been at rest since."""
     recent_messages: tuple[str, ...] = ()
     """In a whole status with a request: the last messages that the model has read."""
+    closing: Sequence[tuple[Pending, Command]] = ()
+    """The requests that are left out of the summary, each with the unapplied command that closes it."""
 
 
 def read_status(stored: StoredRun, *, whole: bool = False) -> StoredStatus:
@@ -43,13 +45,14 @@ def read_status(stored: StoredRun, *, whole: bool = False) -> StoredStatus:
         state = stored.checkpoints.load_at(header.version).state
         summary = summarise(state, brief=not whole)
         messages = recent_messages(state) if whole and summary.pending else ()
+    closing = closed_by(summary.pending, known)
     summary = counting_commands(stored, summary, known, whole=whole)
     last_step = None
     if not summary.moves_by_itself:
         ends = [event for event in newest.events(stored.record) if event.type == "step.ended"]
         if ends:
             last_step = finished(ends[-1], header.at_ms, now_ms())
-    return StoredStatus(summary, header.version, header.at_ms, len(commands), last_step, messages)
+    return StoredStatus(summary, header.version, header.at_ms, len(commands), last_step, messages, closing)
 
 
 def counting_commands(

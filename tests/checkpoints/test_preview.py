@@ -7,6 +7,7 @@ import pytest
 
 from outlast import Agent, UsageError, Worker
 from outlast.models import ScriptedModel, call
+from tests.agents.test_trees import fan_out_of
 from tests.support.tools import append
 
 SNAPSHOTS = {"workspace": {"snapshots": True}}
@@ -85,3 +86,27 @@ async def test_a_fork_and_its_sub_agents_work_in_a_folder_of_their_own(world, cl
     assert [world.lines(each / "ledger") for each in folders] == [["rent", "bike"]] * 2 and len(set(folders)) == 2
     assert world.lines() == ["rent"]
     assert [each.run for each in await client.runs(origin=turn.run.id, all=True)] == [forked.run]
+
+
+async def test_a_write_counts_as_undone_only_if_its_own_file_is_as_it_was(world, serve, send):
+    writes = [call("write_file", path=str(path), content="new") for path in ("a", world.workspace / "sub" / "a")]
+    await serve([writes, "Done."], tools=["write_file"], approvals={"write_file": "allow"}, **SNAPSHOTS)
+    await (turn := await send()).result()
+    (world.workspace / "sub" / "a").write_text("by hand")
+
+    for _ in range(2):  # The second time, `a` has gone already.
+        promised, done = (await turn.run.preview(1)).own_files, await turn.run.restore(1, files=True)
+        assert [each.arguments["path"] for each in done.writes] == [str(world.workspace / "sub" / "a")]
+        assert (promised.writes, promised.left) == (done.writes, done.files.left)
+
+
+async def test_going_back_to_before_an_item_of_a_fan_out_keeps_those_before_it(world, serve, send):
+    payer = Agent(name="payer", model=ScriptedModel(pay), tools=[append])
+    await serve(["Merged."], stages=fan_out_of(payer, "abc", concurrency=1))
+    await (turn := await send()).result()
+    last = [each for each in world.events(turn.run, "step.started") if each.child][-1]
+
+    await turn.run.restore(f"before:{last.call}")
+    await turn.run.resume()
+    await turn.run.wait("ended")
+    assert [line[-1] for line in world.lines()] == list("abcc")

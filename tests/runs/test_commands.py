@@ -10,7 +10,7 @@ from outlast import Agent, Client, ConflictError, UsageError, Worker
 from outlast.client.commands import first_answer, make_command
 from outlast.core.commands import Approve
 from outlast.models import ScriptedModel, call
-from tests.support.tools import append
+from tests.support.tools import append, put
 from tests.support.world import until, until_state
 
 ASKS = {"tools": [append], "approvals": {"append": "ask"}}
@@ -149,7 +149,11 @@ async def test_the_fate_of_a_command_follows_the_log(world, client):
     assert (await run.request_fate(request.id)).state == "open"
     await run.send("Never read.", command_id="head")  # Every checkpoint has that word in it.
     await run.interrupt(by="ann", command_id="stop")
-    await run.approve(request.id, by="bo", command_id="late")
+    with pytest.raises(ConflictError, match="an earlier command is still to be applied"):
+        await run.approve(request.id, by="bo")
+    saved = await run.request_fate(request.id)
+    assert (saved.state, saved.decision, saved.command) == ("saved", "withdrawn", "stop")
+    (await run._stored()).put_command(Approve(id="late", call=request.id))  # As if it had raced the interrupt.
     assert [(await run.command_fate(each)).state for each in ("late", "regions")] == ["saved", "unknown"]
 
     async with Worker(agent, grace=0):
@@ -160,3 +164,32 @@ async def test_the_fate_of_a_command_follows_the_log(world, client):
     assert (decided.state, decided.decision, decided.by, world.lines()) == ("decided", "withdrawn", "ann", [])
     with pytest.raises(UsageError, match="has made no request"):
         await run.request_fate(f"{request.call}.1")
+
+
+async def test_a_message_to_a_parent_is_the_fate_of_one_question_of_its_sub_agent(world, client):
+    questions = [call("ask_user", question=each) for each in ("Red?", "Blue?")]
+    helper = Agent(name="helper", model=ScriptedModel([questions]), tools=["ask_user"])
+    agent = Agent(name=world.name, model=ScriptedModel([call("helper", task="Go.")]), tools=[helper])
+    async with Worker(agent, grace=0):
+        run = (await client.send(agent, "Go.")).run
+        pending = (await run.wait()).pending
+    await run.send("Yes.")
+
+    fates = [await client.run(each.child).request_fate(each.id.rpartition("/")[2]) for each in pending]
+    assert [(each.state, each.decision) for each in fates] == [("saved", "answered"), ("open", None)]
+
+
+async def test_an_approved_call_that_is_cut_off_is_not_reported_as_over(world, client):
+    script = [call("put", gate="go"), "Done."]
+    agent = Agent(name=world.name, model=ScriptedModel(script), tools=[put], approvals={"put": "ask"})
+    async with Worker(agent, grace=0):
+        turn = await client.send(agent, "Go.", workspace=world.workspace)
+        (request,) = (await turn.run.wait()).pending
+        await turn.run.approve(request.id)
+        await until(lambda: world.lines("keys"))
+    assert (await turn.run.request_fate(request.id)).outcome == "retrying"
+
+    world.open_gate("go")
+    async with Worker(agent, grace=0):
+        await turn.result()
+    assert (await turn.run.request_fate(request.id)).outcome == "completed"

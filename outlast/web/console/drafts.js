@@ -1,17 +1,20 @@
 // What a person has typed and not sent. It outlasts a visit to another page and a reload, but not signing out.
 
 import { parse } from "./json.js";
-import { stored } from "./storage.js";
+import { removeAll, stored } from "./storage.js";
 
-let drafts = parse(stored("sessionStorage", "drafts") ?? "{}");
+// A browser stores about 5 MB for a site, and one value must not crowd out the others.
+const MAX_STORED_CHARS = 1_000_000;
+const drafts = new Map();
 const files = new Map(); // A file cannot be stored, so a reload loses these.
 
-export const draft = (name) => (Object.hasOwn(drafts, name) ? drafts[name] : undefined);
+export const draft = (name) => drafts.get(name) ?? parse(stored("sessionStorage", `draft ${name}`) ?? "null");
 
 export function keepDraft(name, value) {
-  if (value) drafts[name] = value;
-  else delete drafts[name];
-  stored("sessionStorage", "drafts", Object.keys(drafts).length ? JSON.stringify(drafts) : "");
+  if (value) drafts.set(name, value);
+  else drafts.delete(name);
+  const text = value ? JSON.stringify(value) : "";
+  stored("sessionStorage", `draft ${name}`, text.length > MAX_STORED_CHARS ? "" : text);
 }
 
 /** Fills a text field from its draft, and keeps what is typed into it. */
@@ -28,6 +31,6 @@ export function unsentFiles(run) {
 
 export function forgetDrafts() {
   files.clear();
-  drafts = {};
-  stored("sessionStorage", "drafts", "");
+  drafts.clear();
+  removeAll("sessionStorage", "draft ");
 }

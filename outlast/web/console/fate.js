@@ -12,14 +12,16 @@ import { decisionOf } from "./words.js";
 const OUTCOMES = {
   waiting: "The call has not run yet.",
   running: "The call is running.",
+  retrying: "The call was cut off, and is to be tried again.",
+  unknown: "It is not known whether the call took effect.",
   completed: "The call completed.",
   failed: "The call failed.",
   interrupted: "The call was stopped.",
   denied: "The call was not run.",
-  uncertain: "It is not known whether the call took effect.",
+  uncertain: "It is not known yet whether the call took effect.",
   asked_again: "The call was not run, and has been asked about again.",
 };
-const GOING_ON = ["waiting", "running"];
+const GOING_ON = ["waiting", "running", "retrying", "uncertain"];
 
 /** `sent` lists the commands that this person has sent for the request, each as `{ key, name }`. */
 export async function readFate(run, pending, sent) {
@@ -29,15 +31,13 @@ export async function readFate(run, pending, sent) {
     const own = last && (await get(runPath(run, `commands/${last.key}`)));
     const id = encodeURIComponent((pending.id ?? pending.call).split("/").at(-1));
     const request = await get(runPath(pending.child ?? run, `requests/${id}`));
-    const isCancel = last?.name === "cancel" && ["saved", "applied"].includes(own.state);
-    const isOwn = isCancel
-      ? [null, "withdrawn"].includes(request.decision)
-      : sent.some(({ key }) => key === request.command);
+    // The log does not say which command withdrew a request.
+    const hasCancelled = last?.name === "cancel" && own.state === "applied" && request.decision === "withdrawn";
+    const isOwn = hasCancelled || sent.some(({ key }) => key === request.command);
     return {
       ...request,
-      state: isCancel && request.state === "open" ? "saved" : request.state,
       held: own?.held ?? request.held,
-      isOwnCancel: isCancel && isOwn,
+      isOwnCancel: isOwn && request.decision === "withdrawn",
       isBeaten: Boolean(last) && !isOwn && request.state !== "open",
       refusal: own?.reason,
     };

@@ -42,7 +42,8 @@ export function inboxPage(query, signal, onCount) {
     leaving?.abort();
     leaving = new AbortController();
     requests = requestList({
-      keptAs: bar.isNarrowed() ? `inbox?${shownFor}` : "inbox",
+      keptAs: "answered",
+      isSudden: requests !== null, // It takes the place of the list for another search.
       showsRun: true,
       signal: leaving.signal,
       onChange(hasClosed) {

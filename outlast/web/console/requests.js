@@ -5,10 +5,10 @@ import { draft, keepDraft } from "./drafts.js";
 import { isFinal, wentWell } from "./fate.js";
 import { requestCard, requestKey } from "./request.js";
 
-const MAX_CLOSED = 100;
+const MAX_CLOSED = 50;
 
 /** The cards that this person has answered are kept under `keptAs`, and are shown again on a later visit. */
-export function requestList({ keptAs, showsRun, signal, onChange }) {
+export function requestList({ keptAs, showsRun, isSudden = false, signal, onChange }) {
   const element = h("div.requests", { tabindex: -1 });
   const entries = new Map();
   let isDrawn = false;
@@ -17,7 +17,7 @@ export function requestList({ keptAs, showsRun, signal, onChange }) {
     const [leaving, askedAt] = [new AbortController(), pending.asked_at ?? status.updated_at];
     const options = {
       showsRun,
-      isSudden: isDrawn,
+      isSudden: isSudden || isDrawn,
       signal: AbortSignal.any([signal, leaving.signal]),
       onChange: changed,
     };

@@ -36,7 +36,9 @@ async def request_fate(
         fate = await run.request_fate(request)
     except UsageError as error:
         raise RefusalError("not_found", str(error)) from None
-    return await _answer(run, fate.plain(), is_waiting=fate.state == "saved" or fate.outcome in ("waiting", "running"))
+    return await _answer(
+        run, fate.plain(), is_waiting=fate.state == "saved" or fate.outcome in ("waiting", "running", "retrying")
+    )
 
 
 async def _answer(run: Run, fate: dict[str, Any], *, is_waiting: bool) -> Json:

@@ -127,7 +127,7 @@ async def test_messages_sent_during_a_long_step_show_to_everyone_until_they_are_
     world.open_gate("gate")
     await expect(other.conversation).to_contain_text("Turn 1 completed")
     await expect(other.page.locator(".queued")).to_have_count(0)
-    await expect(other.page.get_by_text("Stop at ten.")).to_have_count(1)
+    await expect(other.conversation.get_by_text("Stop at ten.")).to_have_count(1)
 
 
 async def test_calls_that_were_cut_off_on_a_dead_run_are_each_listed_once(world, console, send):

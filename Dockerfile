@@ -12,6 +12,8 @@ RUN useradd --create-home --uid 1000 outlast \
 
 WORKDIR /app
 COPY worker.py ./
+COPY workflows workflows
+COPY activities activities
 COPY examples examples
 
 USER 1000:1000

@@ -3,6 +3,8 @@
 #   ANTHROPIC_API_KEY=... docker compose up --build --detach
 #   docker compose exec worker outlast start coder "Write a prime sieve" --id first
 #   docker compose exec worker outlast wait first
+#   docker compose exec temporal temporal workflow execute --address temporal:7233 --task-queue orders \
+#     --type PlaceOrder --input '{"id": "o-1", "item": "A kettle", "cents": 3900}'
 #
 # Temporal's UI is at http://localhost:8233, and traces are at http://localhost:16686. Neither asks who you are, so
 # every port is published on loopback only.
@@ -83,7 +85,7 @@ services:
   # Its health check is in the Dockerfile.
   worker:
     build: .
-    command: [python, worker.py, "${AGENT:-examples/coder.toml}"]
+    command: python worker.py ${AGENT:-}
     deploy:
       replicas: 2
     init: true # Reaps what tools leave behind.

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import getpass
 import logging
+import os
 import re
 import socket
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ from outlast.core.text import one_line
 from outlast.errors import OutlastError, UsageError
 from outlast.home import home
 from outlast.payloads import data_converter
-from outlast.server.process import Server, ensure_server
+from outlast.server.process import Server, ensure_server, server_status
 
 Address = str | Temporal | None
 _CONNECT_TIMEOUT_S = 10
@@ -81,19 +82,23 @@ async def connect_plainly(address: str) -> Temporal:
     return await Temporal.connect(address, data_converter=data_converter(), runtime=_runtime())
 
 
-def _adopt(theirs: Temporal) -> Connection:
-    """Wrap a copy of the user's client that keeps its plugins' settings but not the plugins.
+def without_plugins(theirs: Temporal) -> Temporal:
+    """Return a copy of the user's client that keeps its plugins' settings but not the plugins.
 
     The plugins would run again on any worker made from the original client.
     """
     config = theirs.config(active_config=True)
     config["plugins"] = []
+    return Temporal(**config)
+
+
+def _adopt(theirs: Temporal) -> Connection:
     if data_converter(theirs.data_converter) is not theirs.data_converter:
         raise UsageError(
             "OUTLAST_PAYLOAD_KEYS is set, but your Temporal client would not encrypt with it. Connect the client with "
             "`data_converter=outlast.data_converter(YOURS)`, or unset the variable."
         )
-    return Connection(Temporal(**config), theirs.service_client.config.target_host, None)
+    return Connection(without_plugins(theirs), theirs.service_client.config.target_host, None)
 
 
 async def connect(address: Address = None) -> Connection:
@@ -130,6 +135,16 @@ def _why_unreachable(error: str, config: dict[str, Any]) -> str:
         return "it closed the connection. Check TEMPORAL_TLS_CLIENT_CERT_PATH and TEMPORAL_TLS_CLIENT_KEY_PATH."
     cause = "the connection was refused" if "refused" in error.lower() else one_line(error, 200) or "it does not answer"
     return f"{cause}. Check TEMPORAL_ADDRESS (host:port), or unset it to use the local server."
+
+
+def workflow_link(namespace: str, workflow: str, ui: str | None = None) -> str | None:
+    """Return a workflow's page in the Web UI at `ui`, or else at OUTLAST_TEMPORAL_UI or of the local server."""
+    ui = ui or os.environ.get("OUTLAST_TEMPORAL_UI", "").strip().rstrip("/")
+    if not ui and cluster_config() is None and (server := server_status(home())):
+        ui = server.ui
+    return (
+        f"{ui}/namespaces/{quote(namespace, safe='')}/workflows/{quote(workflow, safe='')}" if ui and workflow else None
+    )
 
 
 def whoami() -> str:

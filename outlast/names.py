@@ -5,6 +5,8 @@ ACTIVITY_PREFIX = "outlast."
 MEMO = "outlast"
 UID_MEMO = "outlast_uid"
 SEARCH_ATTRIBUTES = ("OutlastAgent", "OutlastState", "OutlastStage")
+RECEIPT_ACTIVITY = ACTIVITY_PREFIX + "receipt"
+RECEIPT_HEADER = "outlast-receipt"
 WAKE_SIGNAL = "wake"
 """The signal that makes the workflow look at the store again. It carries no command."""
 GIVEN_BACK = "GivenBack"
@@ -21,3 +23,8 @@ Outlast's tasks take milliseconds, and one that times out is only repeated.
 def queue_of(agent: str) -> str:
     """Return the agent's task queue. Each has its own, so a run only ever reaches a worker that has its agent."""
     return f"outlast-{agent}"
+
+
+def receipts_queue_of(task_queue: str) -> str:
+    """Return the task queue on which the workflows of a user's own task queue ask about receipts."""
+    return f"receipts/{task_queue}"

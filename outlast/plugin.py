@@ -4,19 +4,18 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from temporalio import activity
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import Worker as TemporalWorker
-from temporalio.worker import WorkerConfig, WorkflowRunner
-from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
+from temporalio.worker import WorkerConfig
 
 from outlast.agent import Agent
 from outlast.errors import UsageError
 from outlast.names import ACTIVITY_PREFIX
+from outlast.passthrough import passing_through
 from outlast.worker import Worker
 
 
@@ -45,7 +44,7 @@ class OutlastPlugin(SimplePlugin):
         public_url: str | None = None,
         activity_per_step: bool | None = None,
     ) -> None:
-        super().__init__("outlast", workflow_runner=_passing_through)
+        super().__init__("outlast", workflow_runner=passing_through)
         self._make = partial(
             Worker,
             *agents,
@@ -115,17 +114,6 @@ async def _stop_with(serving: Worker, worker: TemporalWorker) -> None:
     with suppress(Exception):
         await serving._until_ended()
     await worker.shutdown()
-
-
-def _passing_through(runner: WorkflowRunner | None) -> WorkflowRunner:
-    """Return `runner` with Outlast passed through its sandbox.
-
-    A workflow's file may then also define tools and agents, and no sandbox has to load Outlast again.
-    """
-    runner = runner or SandboxedWorkflowRunner()
-    if isinstance(runner, SandboxedWorkflowRunner):
-        return replace(runner, restrictions=runner.restrictions.with_passthrough_modules("outlast"))
-    return runner
 
 
 @activity.defn(name=ACTIVITY_PREFIX + "nothing")

@@ -23,3 +23,8 @@ def current_redactor() -> Redactor:
 @lru_cache(maxsize=64)
 def _redactor(variables: frozenset[tuple[str, str]], secret_names: frozenset[str]) -> Redactor:
     return Redactor(secrets_in_environment(dict(variables), secret_names))
+
+
+def is_private() -> bool:
+    """Return whether OUTLAST_PRIVATE keeps arguments and output out of Temporal, spans and notices."""
+    return os.environ.get("OUTLAST_PRIVATE", "").strip().lower() not in ("", "0", "false", "no")

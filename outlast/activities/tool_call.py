@@ -20,7 +20,7 @@ from outlast.activities.outputs import current_run, find_tool, store_outcome
 from outlast.activities.stops import obey_stops
 from outlast.activities.user_code import validated
 from outlast.core import approvals
-from outlast.core.approvals import Verdict
+from outlast.core.approvals import ApprovalNeeded, Verdict
 from outlast.core.change import Change
 from outlast.core.content import Text
 from outlast.core.cursor import call_label
@@ -95,7 +95,7 @@ async def call_tool(job: Job, step: Step) -> None:
     if stricter:
         tool = adjusted(tool, stricter, None, None)
     if state.calls[step.call].is_approved:
-        ctx = replace(ctx, _before=before)
+        ctx = replace(ctx, _before=before, _is_approved=True)
     tracker.begin(claim.step, "items", tool.stall_after_s or recovery.stall_after)
     tracker.phase = "running"
     with job.scope():  # The tool's task takes a copy of the context.
@@ -163,6 +163,8 @@ class _Dispatch:
             content = (Text(text=str(error) or "The tool failed."),) if error else self.loop_task.result.result()
             if isinstance(content, Elicitation):
                 content.forms = {key: without_secrets(self._job, form) for key, form in content.forms.items()}
+            if isinstance(content, ApprovalNeeded):
+                return ApprovalNeeded(run.redact(clean(content.why)))
             if not isinstance(content, tuple):
                 return content
             outcome = await store_outcome(run, content, tracker.waiting_on, is_error=error is not None)

@@ -21,7 +21,7 @@ from outlast.core.spec import CONVERSATION, AgentSpec, ToolSpec
 from outlast.core.text import one_line
 from outlast.errors import UsageError
 from outlast.tools.builtin import BUILTIN
-from outlast.tools.tool import OnTaint, Tool, adjusted, tool
+from outlast.tools.tool import OnTaint, Tool, adjusted, tool, tools_of
 
 Approval = Policy | Callable[..., Any]
 FindSubagent = Callable[[object], AgentSpec | None]
@@ -162,11 +162,13 @@ class Toolbox:
             self.sleep = True
             return
         if child := self.subagent(entry):
-            spec = _as_tool(child)
-        else:
-            found = _tool(entry, self._folder)
+            self._add_spec(_as_tool(child))
+            return
+        for found in _tools(entry, self._folder):
+            self._add_spec(found.spec)
             self.tools[found.name] = found
-            spec = found.spec
+
+    def _add_spec(self, spec: ToolSpec) -> None:
         if spec.name.lower() in RESERVED:
             raise UsageError(f"the name `{spec.name}` is reserved for a tool of Outlast's own. Rename yours.")
         if spec.name in self.specs:
@@ -209,11 +211,11 @@ def shell_rules(table: object, where: str) -> Approval:
         return ShellRules(allow=rules.allow, deny=rules.deny, default=rules.default).decide
 
 
-def _tool(entry: object, folder: Path) -> Tool:
+def _tools(entry: object, folder: Path) -> list[Tool]:
     if isinstance(entry := referred_to(entry, folder), str):
         word = entry.strip().lower()
         if word in BUILTIN:
-            return BUILTIN[word]
+            return [BUILTIN[word]]
         if word in RESERVED:
             raise UsageError(f"`{word}` is reserved: an agent that needs it gets it by itself. Remove it.")
         hint = (
@@ -223,10 +225,12 @@ def _tool(entry: object, folder: Path) -> Tool:
             f'unknown tool `{one_line(entry, 100)}`. {hint}For your own, write "file.py:function" or "agent.toml".'
         )
     if isinstance(entry, Tool):
-        return entry
+        return [entry]
+    if (foreign := tools_of(entry)) is not None:
+        return foreign
     if not callable(entry):
         raise UsageError(f"must be a tool's name or a function, not {kind_of(entry)}.")
-    return tool(entry)
+    return [tool(entry)]
 
 
 def _as_tool(child: AgentSpec) -> ToolSpec:

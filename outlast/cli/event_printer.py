@@ -161,7 +161,7 @@ class EventPrinter:
         mark, style = _MARKS.get(event.status, ("!", "yellow"))
         lines = [line for line in (event.output or "").splitlines() if line.strip() and line != "[Exit status 0]"]
         shown: list[str] = []
-        if event.reason == Reason.NEEDS_INPUT:
+        if event.reason in (Reason.NEEDS_INPUT, Reason.NEEDS_APPROVAL):
             mark, gist = "?", reason_in_words(event.reason)
         elif event.output is None and event.status != "completed":
             gist = f"{event.status}: {event.detail or reason_in_words(event.reason)}"

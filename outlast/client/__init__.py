@@ -21,6 +21,7 @@ from outlast.client.start import NewRun, RunExistsError
 from outlast.client.status import Status
 from outlast.core.commands import WhichFiles
 from outlast.core.lifecycle import RunState
+from outlast.store.receipt_views import ReceiptStatus
 
 __all__ = [
     "Backlog",
@@ -34,6 +35,7 @@ __all__ = [
     "NewRun",
     "PendingRestore",
     "Preview",
+    "ReceiptStatus",
     "RequestFate",
     "Run",
     "RunExistsError",

@@ -18,6 +18,7 @@ from outlast.client.messages import send_message, timed
 from outlast.client.operations import Pollers
 from outlast.client.other_store import refuse_if_elsewhere
 from outlast.client.priority import with_priority
+from outlast.client.receipts import ReceiptMethods
 from outlast.client.records import check_same, checked_id, id_from_command, new_record
 from outlast.client.run import Run, Turn
 from outlast.client.run_filter import RunFilters, checked_kinds, read_filters
@@ -41,7 +42,7 @@ if TYPE_CHECKING:
     from outlast.agent import Agent
 
 
-class Client:
+class Client(ReceiptMethods):
     """Starts and finds runs. Get one from `Client.connect()` or `outlast.local()`."""
 
     def __init__(self, backend: Backend) -> None:

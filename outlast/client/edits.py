@@ -12,7 +12,7 @@ from outlast.tools.context import ToolError
 
 
 def check_edit(stored: StoredRun, request: Pending, arguments: dict[str, Any]) -> None:
-    from outlast.tools.mcp.arguments import check_arguments
+    from outlast.tools.json_arguments import check_arguments
 
     asker = (StoredRun.find(stored.store, request.child) if request.child else None) or stored
     turn = asker.checkpoints.load().state.head.turn

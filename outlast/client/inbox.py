@@ -3,13 +3,14 @@
 import asyncio
 import json
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from outlast.client.backend import Backend
 from outlast.client.catalog import Catalog
+from outlast.client.receipts import uncertain_receipts
 from outlast.client.run_filter import Entry, Request, RunFilter
 from outlast.client.run_list import read_run
 from outlast.client.status import Status
@@ -20,6 +21,7 @@ from outlast.core.text import clip
 from outlast.errors import OutlastError
 from outlast.store import index
 from outlast.store.base import Store, off_loop
+from outlast.store.receipt_views import ReceiptStatus
 
 CURSOR_PATTERN = r"[0-9TZ:.-]{24}~.{1,200}"
 _SEARCHED_CHARS = 4000
@@ -40,6 +42,8 @@ class Inbox(NamedTuple):
     agents: dict[str, int]
     """With `kinds`, all the requests that wait, whatever was asked for."""
     kinds: dict[str, int]
+    receipts: Sequence[ReceiptStatus] = ()
+    """On the first page: the oldest uncertain receipts of activities that fit. They count as `uncertain` requests."""
 
 
 class _Asking(NamedTuple):
@@ -53,6 +57,7 @@ async def read_inbox(
 ) -> Inbox:
     search = _Search(backend.store, catalog, wanted, kinds)
     inbox, records = await off_loop(search.page, limit, after, backend.now_ms())
+    inbox = _with_receipts(inbox, await off_loop(uncertain_receipts, backend), wanted, kinds, 0 if after else limit)
     live = LiveStatuses(backend)
 
     async def now(status: Status) -> Status:
@@ -64,6 +69,20 @@ async def read_inbox(
         return status
 
     return inbox._replace(items=await asyncio.gather(*map(now, inbox.items)))
+
+
+def _with_receipts(
+    inbox: Inbox, receipts: list[ReceiptStatus], wanted: RunFilter, kinds: Collection[str], limit: int | None
+) -> Inbox:
+    def fits(receipt: ReceiptStatus) -> bool:
+        arguments = json.dumps(receipt.arguments, ensure_ascii=False)
+        text = f"uncertain {receipt.id} {receipt.name} {receipt.workflow} {receipt.key or ''} {arguments}".casefold()
+        return all(word in text for word in wanted.words)
+
+    is_wanted = not (wanted.agent or wanted.labels) and (not kinds or "uncertain" in kinds)
+    fitting = list(filter(fits, receipts)) if is_wanted else []
+    all_kinds = Counter(inbox.kinds) + Counter(uncertain=len(receipts))
+    return inbox._replace(receipts=fitting[:limit], requests=inbox.requests + len(fitting), kinds=all_kinds)
 
 
 class _Search:

@@ -45,7 +45,7 @@ ADVICE = {
     Health.STUCK: "You can wait, or interrupt the turn.",
     Health.WAITING: "You can wait, or interrupt the turn.",
 }
-TEMPORAL_DOWN = "Temporal does not answer. A worker goes on with the run once it does."
+SERVER_DOWN = "Temporal does not answer. A worker goes on with the run once it does."
 CAUSES = {
     Cause.QUEUED: "It is queued for a worker on the task queue {queue}.",
     Cause.NO_WORKER: "No worker polls the task queue {queue}.",
@@ -76,7 +76,7 @@ REASONS = {
     Reason.CUT_OFF: "it was cut off at the output limit",
     Reason.HARNESS_EXITED: "the harness exited",
     Reason.TURN_ENDED: "the harness ended its turn",
-    Reason.NEEDS_APPROVAL: "the harness asks for more rights",
+    Reason.NEEDS_APPROVAL: "it asks for approval",
     Reason.LONG_WAIT: "the wait goes on with no process",
     Reason.PAUSED: "the run was paused",
     Reason.LIMIT: "the run is at a limit",
@@ -85,6 +85,9 @@ REASONS = {
     Reason.REFUSAL: "the model refused",
 }
 """Why a step or a turn ended as it did, by the `reason` of its event."""
+RECEIPT_REASONS = {Reason.EXCEPTION: "it raised an error", Reason.INTERRUPTED: "it was cancelled, paused or reset"}
+"""Where the reason of an activity's receipt reads differently."""
+MAY_STILL_ACT = "It may still be running, and so may yet take effect."
 LIMITS = {
     Reason.MAX_STEPS: "steps",
     Reason.MAX_TOKENS: "tokens",
@@ -97,6 +100,12 @@ LIMITS = {
 
 def reason_in_words(reason: Reason | None) -> str:
     return REASONS.get(reason, reason) if reason else ""
+
+
+def why_uncertain(reason: Reason | None, detail: str, *, may_still_act: bool) -> str:
+    """Say why an activity's attempt has no outcome."""
+    cause = RECEIPT_REASONS.get(reason, reason_in_words(reason)) if reason else ""
+    return " ".join(filter(None, [f"{cause.capitalize()}.", detail, MAY_STILL_ACT if may_still_act else ""]))
 
 
 def waits_for(wait: Waiting | WaitStarted) -> str:

@@ -7,11 +7,11 @@ from typing import Literal
 
 from outlast.core.change import Change
 from outlast.core.commands import Approve
-from outlast.core.events import CommandFailed, InputRequested, InputResolved
+from outlast.core.events import CommandFailed, InputRequested, InputResolved, StepEnded, StepEndFields
 from outlast.core.reasons import Reason
 from outlast.core.settings import Taint, highest
 from outlast.core.spec import ToolSpec
-from outlast.core.tool_calls import apply_uncertain_policy, close_undispatched, describe
+from outlast.core.tool_calls import Outcome, apply_uncertain_policy, close_undispatched, describe, end_with_outcome
 from outlast.core.turn import Call, Edit
 
 Waiver = Literal["--yes", "always"]
@@ -43,6 +43,13 @@ class Verdict:
     file_state: str = ""
     """For a file write: the file as the preview saw it."""
     incarnation: str = ""
+
+
+@dataclass(frozen=True)
+class ApprovalNeeded:
+    """From a tool that has been dispatched: it has done nothing, and acts only if it is called again with approval."""
+
+    why: str = ""
 
 
 def is_too_tainted(tool: ToolSpec | None, taint: Taint) -> bool:
@@ -116,6 +123,17 @@ def ask_approval(change: Change, call_id: str, verdict: Verdict) -> None:
         change.emit(InputResolved(kind="approval", call=call_id, tool=call.tool, decision="approved", by=waiver))
     else:
         _ask(change, call_id, verdict)
+
+
+def take_request(change: Change, ended: StepEndFields, needed: ApprovalNeeded) -> None:
+    """End a dispatch in which the tool has asked for approval. That depends on the call, so `always` is no answer."""
+    call = change.turn.calls[ended["call"]]
+    if call.is_approved:
+        end_with_outcome(change, ended, Outcome.error("The call was approved, but the tool still asks for approval."))
+        return
+    change.emit(StepEnded(**ended, status="interrupted", reason=Reason.NEEDS_APPROVAL))
+    call.is_approved = True  # By `--yes`. Asking a person takes it back.
+    ask_approval(change, ended["call"], Verdict("ask", why_asked=needed.why, waivers=("--yes",)))
 
 
 def approve(change: Change, call_id: str, command: Approve) -> None:

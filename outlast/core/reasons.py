@@ -37,6 +37,8 @@ class Reason(StrEnum):
     UNCERTAIN = auto()
     NEEDS_INPUT = auto()
     """An MCP server has answered with questions. It is called again with the answers."""
+    NEEDS_APPROVAL = auto()
+    """The tool, or a harness, has stopped the call in order to ask for approval."""
     # A model call.
     TRANSIENT = auto()
     RATE_LIMIT = auto()
@@ -69,7 +71,6 @@ class Reason(StrEnum):
     HARNESS_EXITED = auto()
     HARNESS_CANCELLED = auto()
     TURN_ENDED = auto()
-    NEEDS_APPROVAL = auto()
     LONG_WAIT = auto()
     LIMIT = auto()
     # A limit.

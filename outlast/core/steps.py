@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from outlast.core import budgets, deferred, elicitation, fan_out, stages
+from outlast.core import approvals, budgets, deferred, elicitation, fan_out, stages
+from outlast.core.approvals import ApprovalNeeded
 from outlast.core.change import Change
 from outlast.core.deferred import Deferred
 from outlast.core.events import Partial, StepEnded, StepEndFields, StepFields, StepStarted, StepStatus
@@ -28,6 +29,7 @@ from outlast.core.tool_calls import (
     settle,
 )
 from outlast.core.turn import MAX_LOSSES, Call, Claim, Elicitation, Receipt, Step, Stop, Uncertainty
+from outlast.core.uncertainty import Finding, next_move
 from outlast.core.window import NoRoomError, Room, View, fit
 
 MAX_IDEMPOTENT_TRIES = 3
@@ -63,7 +65,7 @@ class Lost:
     """For a model call: an estimate of its thinking."""
 
 
-StepResult = Replied | OversizedReply | ModelFailed | Outcome | Deferred | Elicitation | Checked | Lost
+StepResult = Replied | OversizedReply | ModelFailed | Outcome | Deferred | Elicitation | ApprovalNeeded | Checked | Lost
 
 
 def start_model_call(
@@ -186,10 +188,12 @@ def end_step(change: Change, ticket: str, result: StepResult) -> None:
             if early_result:  # The tool did not defer after all. The model is given both.
                 outcome = deferred.outcome_of(early_result)
                 record_late(change, step.call, ended["tool"], claim, outcome, by=early_result.by)
-        case Lost() | Elicitation() if early_result:
+        case Lost() | Elicitation() | ApprovalNeeded() if early_result:
             end_with_outcome(change, ended, deferred.outcome_of(early_result), early_result.by)
         case Elicitation():
             elicitation.take_questions(change, ended, result)
+        case ApprovalNeeded():
+            approvals.take_request(change, ended, result)
         case Lost() if step.call:
             _lose_tool_call(change, ended, step.call, claim, result)
         case Lost():
@@ -315,20 +319,20 @@ def _is_lost_too_often(call: Call) -> bool:
 
 
 def end_reconcile(change: Change, ticket: str, found: Outcome | Literal["not_done", "fenced"] | None) -> None:
-    """Act on what a tool's `reconcile` function found out about an uncertain call.
-
-    `not_done` means that the effect has not happened yet, and `fenced` that the first dispatch also never will act.
-    """
+    """Act on what a tool's `reconcile` function found out about an uncertain call."""
     if (step := change.state.steps.pop(ticket, None)) is None:
         return
     call = change.turn.calls[step.call]
     assert call.uncertainty is not None
     change.turn.preparers.pop(step.call, None)
+    finding: Finding = "done" if isinstance(found, Outcome) else found
+    why = call.uncertainty
+    move = next_move(finding, why.reason, is_over=why.over, is_lost_too_often=_is_lost_too_often(call))
     if isinstance(found, Outcome):
         settle(change, step.call, "done", found, by="reconcile")
-    elif found is None or (found == "not_done" and not call.uncertainty.over):
+    elif move == "undecided":
         apply_uncertain_policy(change, step.call)
-    elif call.uncertainty.reason in WORKER_REASONS and not _is_lost_too_often(call):
+    elif move == "retry":
         call.is_known_undone = True
         deferred.note_undone(change, step.call)
         settle(change, step.call, "retry", by="reconcile")

@@ -71,6 +71,7 @@ class ToolContext(Generic[Deps]):
     """While reconciling, and in a call that a person approved: what the tool's `before` hook put in the receipt."""
     call: str = ""
     """The call's id, which `complete` takes together with `run_id`."""
+    _is_approved: bool = field(default=False, repr=False)
     _callback_url: str = field(default="", repr=False)
     _answered: Elicitation | None = field(default=None, repr=False)
     """For an MCP tool: the questions that its server last asked, with their answers."""

@@ -13,6 +13,7 @@ from typing import Any, Generic, Literal, cast, get_args, overload
 
 from typing_extensions import ParamSpec, TypeVar
 
+from outlast.core.approvals import ApprovalNeeded
 from outlast.core.content import Content
 from outlast.core.deferred import Deferred
 from outlast.core.settings import Duration, Taint, parse_duration
@@ -22,6 +23,7 @@ from outlast.core.turn import Elicitation
 from outlast.errors import UsageError
 from outlast.tools.cautions import Caution
 from outlast.tools.context import Done, NotDone, ToolContext
+from outlast.tools.foreign import ForeignTool, foreign_tools, meaning_of_error, meaning_of_result
 from outlast.tools.parameters import parameters_of
 from outlast.tools.results import to_content
 from outlast.tools.schema import Signature
@@ -33,7 +35,7 @@ P = ParamSpec("P", default=...)
 R = TypeVar("R", default=Any)
 Hook = Callable[..., Any]
 OnTaint = Literal["ask", "deny"]
-Returned = tuple[Content, ...] | Deferred | Elicitation
+Returned = tuple[Content, ...] | Deferred | Elicitation | ApprovalNeeded
 
 _log = logging.getLogger("outlast.tools")
 
@@ -64,8 +66,18 @@ class Tool(Generic[P, R]):
         times_itself: bool = False,
         scope: Mapping[str, Any] | None = None,
     ) -> None:
+        foreign = function._foreign if isinstance(function, Tool) else None if builtin else _only_foreign(function)
         if isinstance(function, Tool):
             function = function._function
+        if foreign:
+            function = cast(Callable[P, R], foreign.run if foreign.is_async else foreign.run_blocking)
+            name, timeout, by_client = (
+                name or foreign.name,
+                timeout or foreign.timeout_s,
+                by_client or foreign.by_client,
+            )
+            approval = approval or foreign.approval
+        self._foreign: ForeignTool | None = foreign
         if not callable(function) or inspect.isclass(function):
             raise UsageError(f'@tool takes a function, not {function!r}. Name its options: @tool(effect="read").')
         update_wrapper(self, function, updated=())
@@ -85,7 +97,7 @@ class Tool(Generic[P, R]):
         self.blocking = not is_async(function)
         self.formerly = (formerly,) if isinstance(formerly, str) else tuple(formerly)
         self.by_client = by_client
-        self.defers = by_client or _may_return_deferred(function)
+        self.defers = by_client or _may_return_deferred((foreign and foreign.source) or function)
         self.builtin = builtin
         self.times_itself = times_itself
         self.can_reconcile = reconcile is not None
@@ -95,7 +107,7 @@ class Tool(Generic[P, R]):
         self._preview = preview
         self._caution = caution
         self._unbound = _takes_self(function)
-        self._signature = Signature(self.name, function, scope or {}, skip_self=self._unbound)
+        self._signature = foreign or Signature(self.name, function, scope or {}, skip_self=self._unbound)
         self.checks_quickly = builtin or self._signature.is_plain
         self._spec = ToolSpec(
             name=self.name,
@@ -157,8 +169,11 @@ class Tool(Generic[P, R]):
 
         Cancelling this does not stop a sync function: its thread runs on.
         """
-        value = await invoke(self._function, ctx, kwargs)
-        if isinstance(value, Deferred | Elicitation):
+        try:
+            value = meaning_of_result(await invoke(self._function, ctx, kwargs))
+        except Exception as error:
+            value = meaning_of_error(error, ctx)
+        if isinstance(value, Deferred | Elicitation | ApprovalNeeded):
             return value
         # Converting a lazy result, such as a generator, runs more of the tool's blocking code.
         return await in_thread(lambda: to_content(value)) if self.blocking else to_content(value)
@@ -206,11 +221,27 @@ def adjusted(original: Tool, spec: ToolSpec, timeout_s: float | None, stall_afte
     return changed
 
 
+def tools_of(entry: object) -> list[Tool] | None:
+    """Return the tools that another framework's tool or toolset stands for, or None if `entry` is neither."""
+    found = foreign_tools(entry)
+    return None if found is None else [Tool(cast(Hook, each), effect=each.effect) for each in found]
+
+
+def _only_foreign(function: object) -> ForeignTool | None:
+    if (found := foreign_tools(function)) is not None and len(found) != 1:
+        raise UsageError(f"@tool takes one tool, and that has {len(found)}. Put it in the agent's `tools` as it is.")
+    return found[0] if found else None
+
+
 def _may_return_deferred(function: Callable[..., Any]) -> bool:
-    """Return whether a function says that it returns `Deferred`, or calls `defer` itself."""
+    """Return whether a function says that it returns `Deferred`, or itself calls `defer` or raises `CallDeferred`."""
     function = inspect.unwrap(getattr(function, "func", function))
     names = getattr(getattr(function, "__code__", None), "co_names", ())
-    return "defer" in names or "Deferred" in str(getattr(function, "__annotations__", {}).get("return"))
+    return (
+        "defer" in names
+        or "CallDeferred" in names
+        or "Deferred" in str(getattr(function, "__annotations__", {}).get("return"))
+    )
 
 
 def _takes_self(function: object) -> bool:

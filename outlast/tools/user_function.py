@@ -27,6 +27,10 @@ def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
+async def awaited(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
 async def in_thread(function: Callable[[], T]) -> T:
     """Run `function` in a daemon thread of its own: a pool would fill up with stuck tools, and hold up exit."""
     outcome: Future[tuple[T] | Exception] = Future()

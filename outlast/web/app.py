@@ -18,7 +18,7 @@ from outlast.public_url import read_public_url
 from outlast.web import pages
 from outlast.web.auth import GuardedRoute, HostOriginMiddleware, checked_hosts, checked_origins
 from outlast.web.errors import Json, answer
-from outlast.web.routes import callbacks, checkpoints, commands, fates, runs, stream
+from outlast.web.routes import callbacks, checkpoints, commands, fates, receipts, runs, stream
 from outlast.web.schemas import Failure
 from outlast.web.site import Site
 from outlast.web.tokens import load_tokens
@@ -80,7 +80,7 @@ def create_app(
     app.state.site = site
     app.add_middleware(HostOriginMiddleware, *allowed)
     app.include_router(_about)
-    for module in (runs, stream, fates, commands, callbacks, checkpoints):
+    for module in (runs, stream, fates, commands, callbacks, checkpoints, receipts):
         app.include_router(module.router)
     return app
 

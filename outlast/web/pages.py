@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
-from outlast.client.wording import ADVICE, LIMITS, REASONS, Health
+from outlast.client.wording import ADVICE, LIMITS, MAY_STILL_ACT, REASONS, RECEIPT_REASONS, Health
 
 _FOLDER = Path(__file__).with_name("console")
 # Not from `mimetypes`, which asks the machine, and some machines say that a script is plain text.
@@ -28,7 +28,8 @@ async def _file(request: Request) -> Response:
 def _wording() -> Response:
     """Serve the tables of `client/wording.py` as a JavaScript module for the console."""
     health = {each.name: each.value for each in Health}
-    tables = {"HEALTH": health, "ADVICE": ADVICE, "REASONS": REASONS, "LIMITS": LIMITS}
+    tables: dict[str, object] = {"HEALTH": health, "ADVICE": ADVICE, "REASONS": REASONS, "LIMITS": LIMITS}
+    tables |= {"RECEIPT_REASONS": RECEIPT_REASONS, "MAY_STILL_ACT": MAY_STILL_ACT}
     script = "".join(f"export const {name} = {json.dumps(table)};\n" for name, table in tables.items())
     return Response(script, media_type=_TYPES[".js"], headers={"Cache-Control": "no-cache"})
 

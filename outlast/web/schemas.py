@@ -6,7 +6,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator
 
-from outlast.client import CommandFate, Counts, RequestFate, Status
+from outlast.client import CommandFate, Counts, ReceiptStatus, RequestFate, Status
 from outlast.core.base import ID_PATTERN
 from outlast.core.content import File, Image
 from outlast.core.settings import AnyCase
@@ -147,6 +147,12 @@ class Resolve(Deny):
     """From `pending`. The command is refused if the call has been dispatched again since."""
 
 
+class ResolveReceipt(Reasoned):
+    outcome: Annotated[Literal["done", "failed", "retry"], AnyCase]
+    result: Any = None
+    """With `done`: what the activity returned. It must fit the receipt's `result_schema`."""
+
+
 class Extend(Reasoned):
     """With no amount, the limit that was reached gets as much again."""
 
@@ -206,6 +212,7 @@ class InboxPage(Page[RunStatus]):
     requests: int = Field(description="How many of their requests do.")
     agents: dict[str, int] = Field(description="With `kinds`, all the requests that wait, whatever was asked for.")
     kinds: dict[str, int]
+    receipts: list[ReceiptStatus] = Field(description="On the first page: the oldest uncertain receipts that fit.")
 
 
 class Held(_Shape):

@@ -9,7 +9,8 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Depends, Request
 from fastapi import Path as InPath
 
-from outlast.client import Client, Run, StateCache
+from outlast.client import Client, ReceiptStatus, Run, StateCache
+from outlast.connection import workflow_link
 from outlast.core.text import one_line
 from outlast.paths import confine
 from outlast.web.errors import RefusalError
@@ -53,6 +54,13 @@ class Site:
         finally:
             working.cancel()
             closing.cancel()
+
+    def linked(self, receipt: ReceiptStatus) -> dict[str, Any]:
+        """Return a receipt as JSON, with a link into this server's choice of Temporal's Web UI."""
+        link = (
+            workflow_link(receipt.namespace, receipt.workflow, self.temporal_ui) if self.temporal_ui else receipt.link
+        )
+        return receipt.plain() | {"link": link}
 
     async def queue_for(self, agent: str) -> str:
         client = await self.client()

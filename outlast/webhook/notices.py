@@ -7,18 +7,22 @@ from typing import Any, Literal
 
 from pydantic_core import to_json
 
+from outlast.connection import workflow_link
 from outlast.core.base import Value
 from outlast.core.change import Change
 from outlast.core.events import Event, timestamp
 from outlast.core.reasons import Reason
+from outlast.core.receipts import Receipt
 from outlast.core.record import RunRecord
 from outlast.core.text import clip
 from outlast.errors import DamagedError
 from outlast.store.base import Store
 from outlast.store.journal import now_ms
+from outlast.store.receipt_views import status_of
+from outlast.store.receipts import StoredReceipts
 from outlast.store.runs import StoredRun
 
-NoticeType = Literal["run.needs_input", "run.stalled", "run.ended"]
+NoticeType = Literal["run.needs_input", "run.stalled", "run.ended", "receipt.uncertain"]
 _MAX_TEXT_CHARS = 4000
 _FROM_EVENT = ("turn", "kind", "call", "tool", "step", "status", "reason")
 
@@ -57,6 +61,14 @@ def parked(run: str, uid: str, execution: str, problem: str) -> Notice:
     return Notice(
         id=_id(uid, execution, problem), type="run.stalled", at=timestamp(now_ms()), run=run, uid=uid, facts=facts
     )
+
+
+def uncertain(receipt: Receipt) -> Notice:
+    status = status_of(receipt)
+    facts = status.model_dump(mode="json", include={"id", "name", "workflow", "workflow_run", "namespace", "reason"})
+    facts["link"] = workflow_link(status.namespace, status.workflow)
+    at = timestamp(receipt.changed_ms)
+    return Notice(id=_id(status.id), type="receipt.uncertain", at=at, run=status.workflow, uid=receipt.id, facts=facts)
 
 
 def _type_of(event: Event, record: RunRecord) -> NoticeType | None:
@@ -116,14 +128,24 @@ def _events(stored: StoredRun, version: int) -> Iterable[Event]:
 
 def body_of(notice: Notice, store: Store, *, private: bool) -> bytes:
     """Return the JSON to post. If the run has since been deleted or damaged, it has only what the notice holds."""
-    data = {"run": notice.run, **notice.facts}
+    data = dict(notice.facts)
     with suppress(DamagedError):
-        if (stored := StoredRun.find(store, notice.run)) and (record := stored.record).uid == notice.uid:
-            data |= {"agent": record.agent, "labels": record.labels, "parent": record.parent and record.parent.run}
-            for event in _events(stored, notice.version) if notice.version and not private else ():
-                if event.seq == notice.seq:
-                    data["event"] = _clipped(event.plain())
+        (_add_receipt if notice.type == "receipt.uncertain" else _add_run)(data, notice, store, private)
     return to_json({"type": notice.type, "timestamp": notice.at, "data": data}, inf_nan_mode="null")
+
+
+def _add_run(data: dict[str, Any], notice: Notice, store: Store, private: bool) -> None:
+    data["run"] = notice.run
+    if (stored := StoredRun.find(store, notice.run)) and (record := stored.record).uid == notice.uid:
+        data |= {"agent": record.agent, "labels": record.labels, "parent": record.parent and record.parent.run}
+        for event in _events(stored, notice.version) if notice.version and not private else ():
+            if event.seq == notice.seq:
+                data["event"] = _clipped(event.plain())
+
+
+def _add_receipt(data: dict[str, Any], notice: Notice, store: Store, private: bool) -> None:
+    if not private and (receipt := StoredReceipts(store, now_ms, lambda _: "unknown").read(notice.uid)):
+        data |= status_of(receipt).model_dump(mode="json", include={"arguments", "key", "detail"})
 
 
 def _clipped(value: Any) -> Any:

@@ -20,6 +20,7 @@ from temporalio.worker import PollerBehaviorAutoscaling, UnsandboxedWorkflowRunn
 from temporalio.worker import Worker as TemporalWorker
 
 from outlast.core.change import Change
+from outlast.core.receipts import Receipt
 from outlast.core.record import RunRecord
 from outlast.errors import OutlastError, StoreError
 from outlast.home import home
@@ -108,6 +109,12 @@ class Notifier:
         notice = notices.parked(info.workflow_id or "", uid, info.workflow_run_id or "", problem)
         with suppress(RPCError):
             await self._start(info.task_queue, notice)
+
+    async def uncertain_receipt(self, queue: str, receipt: Receipt) -> None:
+        try:
+            await self._start(queue, await asyncio.to_thread(notices.uncertain, receipt))
+        except RPCError as error:
+            raise OutlastError(f"Temporal does not take a notice for the webhook: {error.message}") from None
 
     async def watch(self, stalls: Stalls) -> None:
         """Send a notice for each step that stalls, since no log records a stall.

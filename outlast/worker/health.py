@@ -9,6 +9,7 @@ import socketserver
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler
 from typing import Any
@@ -24,6 +25,9 @@ from temporalio.service import RPCError
 from outlast.activities.host import Host
 from outlast.errors import OutlastError
 from outlast.store.base import off_loop
+from outlast.store.journal import now_ms
+from outlast.store.receipt_views import uncertain_in
+from outlast.store.receipts import StoredReceipts
 from outlast.telemetry.conventions import SCOPE
 
 _LOOP_TIMEOUT_S = 10
@@ -121,6 +125,9 @@ class Health:
             ("cache_limit_bytes", "The bound on the cache", host.config.cache_bytes),
         ):
             yield GaugeMetricFamily(f"outlast_worker_{name}", meaning, value)
+        with suppress(OutlastError):  # /readyz says what is wrong with the store.
+            uncertain = list(uncertain_in(StoredReceipts(host.store, now_ms, host.liveness.fate)))
+            yield GaugeMetricFamily("outlast_receipts_uncertain", "Receipts that wait to be settled", len(uncertain))
 
 
 class _Server(socketserver.ThreadingTCPServer):

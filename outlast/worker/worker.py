@@ -42,6 +42,7 @@ from outlast.worker.engine import Engine, wake
 from outlast.worker.settings import read_settings
 from outlast.worker.signals import stop_signals
 from outlast.worker.system import FileLockLiveness, RealSystem
+from outlast.worker_secrets import is_private
 
 T = TypeVar("T")
 _log = logging.getLogger("outlast")
@@ -176,7 +177,7 @@ class Worker:
         closing.callback(store.close)
         connection = await connect(self._address)
         incarnation = Incarnation(self._home or home())
-        private = os.environ.get("OUTLAST_PRIVATE", "").strip().lower() not in ("", "0", "false", "no")
+        private = is_private()
         guard = Guard(incarnation.id)
         wake_workflow = partial(wake, connection.temporal)
         closing.callback(guard.close)

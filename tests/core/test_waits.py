@@ -14,12 +14,14 @@ from outlast.core.reasons import Reason
 from outlast.core.turn import Child, Stop
 from tests.support.world import ROOT
 
-CONSOLE = (ROOT / "outlast" / "web" / "console" / "request.js").read_text()
+CONSOLE = (ROOT / "outlast" / "web" / "console" / "request_kinds.js").read_text()
 TABLES = {
     "ANSWERED_BY in core/lifecycle.py": ANSWERED_BY,
     "_OFFERS in cli/prompts.py": prompts._OFFERS,
     "_ASKS in cli/commands/logs.py": logs._ASKS,
-    "KINDS in web/console/request.js": re.findall(r"^  (\w+): \{$", CONSOLE.partition("const KINDS")[2], re.MULTILINE),
+    "KINDS in web/console/request_kinds.js": re.findall(
+        r"^  (\w+): \{$", CONSOLE.partition("const KINDS")[2], re.MULTILINE
+    ),
 }
 
 

@@ -57,12 +57,16 @@ def test_the_image_is_sent_what_it_copies_and_installs_extras_that_exist():
 
 
 @pytest.mark.timeout(400)
-async def test_the_stack_serves_a_run_through_the_stop_of_a_worker(bare, postgres, temporal_bin, monkeypatch):
+async def test_the_stack_serves_a_run_through_the_stop_of_a_worker_and_an_order(
+    bare, postgres, temporal_bin, monkeypatch
+):
     grpc, ui, *healths = free_ports(2 + SERVICES["worker"]["deploy"]["replicas"])
     programs = {"temporal": temporal_bin, "python": sys.executable, "pg_isready": postgres.bin / "pg_isready"}
     programs["outlast"] = Path(sys.executable).with_name("outlast")
 
     def script(request):
+        if "A kettle" in str(request.messages):
+            return '{"accept": true, "why": "It is ordinary."}'
         return "Done." if len(request.messages) > 1 else call("write_file", path="sieve.py", content="print(2)")
 
     with MockModel(script) as mock, Collector() as jaeger:
@@ -111,7 +115,7 @@ async def test_the_stack_serves_a_run_through_the_stop_of_a_worker(bare, postgre
         settings |= from_shell | {"PGPASSWORD": PASSWORD}
         for name, value in settings.items():
             monkeypatch.setenv(name, value if name in from_shell else here(value))
-        _, *command = SERVICES["worker"]["command"]
+        _, *command = shlex.split(SERVICES["worker"]["command"])
         workers = {
             port: bare.spawn(
                 sys.executable, *command, cwd=ROOT, env={"OUTLAST_HEALTH": here(settings["OUTLAST_HEALTH"], port)}
@@ -139,6 +143,12 @@ async def test_the_stack_serves_a_run_through_the_stop_of_a_worker(bare, postgre
         assert not (bare.home / "store.db").exists()
         await until(lambda: jaeger.spans("invoke_agent coder"))
         assert "outlast_worker_slots 500.0" in (await get(healths[1], "/metrics"))[1]
+
+        order = shlex.split(re.search(r"exec temporal (.*)", COMPOSE.replace("\\\n#", ""))[1])
+        outputs = [(await execute(*order)).stdout for _ in range(2)]
+        (payment,) = map(json.loads, bare.lines("payments.jsonl"))
+        assert (payment["order"], payment["cents"]) == ("o-1", 3900)
+        assert all(f"Paid: {payment['id']}" in each for each in outputs), "the same order again is not paid again"
 
 
 async def answers(port):

@@ -9,7 +9,7 @@ import pytest
 from outlast.core.content import text_of
 from outlast.core.spec import ToolSpec
 from outlast.tools.context import ToolError
-from outlast.tools.mcp.arguments import check_arguments
+from outlast.tools.json_arguments import check_arguments
 from outlast.tools.tool import tool
 from tests.support.mcp_servers import offering
 

@@ -8,8 +8,8 @@ from outlast.core.content import File, Text
 from outlast.core.spec import ToolSpec
 from outlast.errors import UsageError
 from outlast.tools.context import ToolError
+from outlast.tools.json_arguments import check_arguments
 from outlast.tools.mcp import McpServer
-from outlast.tools.mcp.arguments import check_arguments
 from outlast.tools.mcp.offers import exposed_name, to_parts
 
 RUN, URL = {"command": ["x"]}, {"url": "http://127.0.0.1/mcp"}

@@ -11,7 +11,8 @@ from collections import Counter
 from pathlib import Path
 
 from tests.simulation.bugs import BUGS, with_bug
-from tests.simulation.stand_ins import standing_in
+from tests.simulation.stand_ins import simulated_clock_and_ids, standing_in
+from tests.simulation.receipts.world import ReceiptWorld
 from tests.simulation.story import told
 from tests.simulation.world import World
 
@@ -23,11 +24,11 @@ def collect_garbage_rarely():
     gc.set_threshold(100_000)
 
 
-def run_world(number, folder, steps=None):
+def run_world(kind, number, folder, steps=None):
     """Return the world, and what went wrong in it."""
-    world = World(number, folder, steps)
+    world = kind(number, folder, steps)
     try:
-        with standing_in(world):
+        with (standing_in if kind is World else simulated_clock_and_ids)(world):
             world.run()
     except Exception as error:
         return world, error
@@ -37,7 +38,7 @@ def run_world(number, folder, steps=None):
 def shortest_failure(world, error, folder):
     """Return the same world with the faults stopped as early as still makes it fail."""
     for steps in range(0, world.steps_taken, max(world.steps_taken // 15, 1)):
-        shorter, its_error = run_world(world.seed, folder, steps)
+        shorter, its_error = run_world(type(world), world.seed, folder, steps)
         if its_error:
             return shorter, its_error
     return world, error
@@ -46,7 +47,8 @@ def shortest_failure(world, error, folder):
 def report(world, error, options):
     print(told(world, error, is_whole=options.whole_story))
     bug = f" --bug {options.bug}" if options.bug else ""
-    print(f"To see it again: python -m tests.simulation --world {world.seed} --steps {world.steps_taken}{bug}")
+    kind = " --receipts" if options.receipts else ""
+    print(f"To see it again: python -m tests.simulation --world {world.seed} --steps {world.steps_taken}{kind}{bug}")
 
 
 def simulate(options, folder):
@@ -54,7 +56,7 @@ def simulate(options, folder):
     numbers = itertools.count(options.seed * _WORLDS_PER_SEED) if options.world is None else [options.world]
     worlds = failures = 0
     for number in numbers:
-        world, error = run_world(number, folder, options.steps)
+        world, error = run_world(ReceiptWorld if options.receipts else World, number, folder, options.steps)
         worlds += 1
         counts += world.counts
         digest.update(world.digest().encode())
@@ -78,6 +80,7 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.simulation", description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="fixes everything that happens")
     parser.add_argument("--faults", type=int, default=1000, help="stop after the world in which this many have struck")
+    parser.add_argument("--receipts", action="store_true", help="simulate plain activities with receipts, and no runs")
     parser.add_argument("--world", type=int, help="run only this world, as a failure names it")
     parser.add_argument("--steps", type=int, help="with --world: stop the faults after this many")
     parser.add_argument("--whole-story", action="store_true", help="print all that happened, and not only the end")

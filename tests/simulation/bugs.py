@@ -20,6 +20,7 @@ from outlast.core import (
     fan_out,
     lanes,
     messages,
+    receipts,
     restore,
     steps,
     subagents,
@@ -29,6 +30,7 @@ from outlast.core import (
 from outlast.core.shares import Pool
 from outlast.store import children, results
 from outlast.store.checkpoints import Checkpoints
+from outlast.store.receipts import StoredReceipts
 from outlast.store.runs import StoredRun
 from outlast.worker import untold_commands
 from outlast.workflows.scheduler import Scheduler
@@ -156,7 +158,17 @@ WAITS = {
         Edit(untold_commands.deliver_untold_commands, "if keys):", "if False):"),
     ],
 }
-BUGS = RACES | TREES | WAITS | OTHERS
+RECEIPT_BUGS = {
+    "uncertain-receipt-claimed": [Edit(receipts.Receipt.is_free_for, '"unused", ', '"unused", "uncertain", ')],
+    "silence-taken-for-death": [
+        Edit(receipts.judged, 'Reason.WORKER_LOST, "", is_over=False', 'Reason.WORKER_LOST, "", is_over=True')
+    ],
+    "late-attempt-runs": [Edit(receipts.claim, " or attempt.caller.scheduling in receipt.closed_to", "")],
+    "stale-finding-applied": [Edit(receipts.reconciled, " or receipt.attempts != before.attempts", "")],
+    "open-receipt-not-listed": [Edit(StoredReceipts._create, "(after.is_open and not before.is_open)", "False")],
+}
+"""These are for `--receipts`."""
+BUGS = RACES | TREES | WAITS | OTHERS | RECEIPT_BUGS
 
 
 @contextmanager

@@ -7,17 +7,19 @@ import tempfile
 from pathlib import Path
 
 from tests.simulation.__main__ import collect_garbage_rarely, run_world
-from tests.simulation.bugs import BUGS, with_bug
+from tests.simulation.bugs import BUGS, RECEIPT_BUGS, with_bug
+from tests.simulation.receipts.world import ReceiptWorld
+from tests.simulation.world import World
 
 
 def catch(name, max_faults, folder):
     """Return how the bug was caught, or None. A world counts only if it passes without the bug."""
-    faults = 0
+    faults, kind = 0, ReceiptWorld if name in RECEIPT_BUGS else World
     for number in itertools.count():
         with with_bug(name):
-            world, error = run_world(number, folder)
+            world, error = run_world(kind, number, folder)
         faults += world.counts.total()
-        if error and not run_world(number, folder)[1]:
+        if error and not run_world(kind, number, folder)[1]:
             return f"in world {number}, after {faults:,} faults: {str(error).splitlines()[0][:150]}"
         if faults >= max_faults:
             break

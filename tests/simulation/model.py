@@ -27,7 +27,7 @@ def plan_of(world, task):
     chance = random.Random(f"{world.seed}{task}")
     kinds = ["pay", "refund", "book", "launch", "put", "look", "look", "helper", "helper", "helper", *_OWN_TOOLS]
     kinds += ["write_file", "write_file", "read_file"]
-    kinds += ["sleep", "sleep", "charge", "charge", "fetch", "sign", "survey", "transfer"]
+    kinds += ["sleep", "sleep", "charge", "charge", "fetch", "sign", "survey", "transfer", "wire"]
     if "." in task and chance.random() < 0.02:  # More effects than a sub-agent keeps a list of.
         return [[(f"{task}.{number}", "put") for number in range(42)], [(f"{task}.42", "refund")]]
     if task[-2:-1] == "/" and task[-1] > "d":  # In a wide fan-out, most children wait for an approval.

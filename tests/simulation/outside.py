@@ -4,6 +4,7 @@ import asyncio
 import json
 
 from outlast import Deferred, Done, NotDone, ToolContext, tool
+from outlast.core.approvals import ApprovalNeeded
 from outlast.core.forms import Form
 from outlast.core.turn import Elicitation
 from tests.simulation.tools import act
@@ -82,4 +83,13 @@ async def transfer(ctx: ToolContext, what: str, note: str | None = None) -> str:
     return await act(ctx, what)
 
 
-WAITING_TOOLS = (charge, fetch, sign, survey, transfer)
+@tool(effect="write")
+async def wire(ctx: ToolContext, what: str):
+    """A write that finds out for itself that it needs approval, as a tool of Pydantic AI may."""
+    if not ctx._is_approved or ctx.deps.mishap("server"):
+        await asyncio.sleep(ctx.deps.duration_s())
+        return ApprovalNeeded("It is a large sum.")
+    return await act(ctx, what)
+
+
+WAITING_TOOLS = (charge, fetch, sign, survey, transfer, wire)

@@ -20,9 +20,23 @@ from tests.simulation.harness import Session
 
 
 @contextmanager
-def standing_in(world):
+def simulated_clock_and_ids(world):
     kernel = world.kernel
     ids = (f"{number:016x}" for number in range(0x1000, sys.maxsize))
+    with (
+        patch("time.time_ns", lambda: int(kernel.current.wall_clock_s() * 1e9)),
+        patch("time.monotonic", lambda: kernel.now_s),
+        patch("secrets.token_hex", lambda size: next(ids)[-2 * size :]),
+        patch.multiple(logging.getLogger("outlast"), handlers=[_Errors(world)], propagate=False),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # As when its process is killed.
+        yield
+
+
+@contextmanager
+def standing_in(world):
+    kernel = world.kernel
 
     def sweep(incarnation):
         kernel.current.worker.machine.workers[incarnation].sweep()
@@ -44,9 +58,7 @@ def standing_in(world):
         return lambda opening, emitter: Session(world, emitter.tell.__self__._job.run.record.run, opening, emitter)
 
     patches = [
-        patch("time.time_ns", lambda: int(kernel.current.wall_clock_s() * 1e9)),
-        patch("time.monotonic", lambda: kernel.now_s),
-        patch("secrets.token_hex", lambda size: next(ids)[-2 * size :]),
+        simulated_clock_and_ids(world),
         patch("threading.Thread.start", lambda thread: kernel.current.run_in_executor(None, thread.run)),
         patch.object(guard, "sweep", sweep),
         patch.object(gate, "BUILTIN", {"shell": SimpleNamespace(call=run_gate)}),
@@ -65,11 +77,8 @@ def standing_in(world):
             patches += [patch.object(module, "Incarnations", _AlwaysTheSame(world.machines[0]))]
             patches += [patch.object(module, "home", lambda: world.folder)]
     with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # As when its process is killed.
         for each in patches:
             stack.enter_context(each)
-        stack.enter_context(patch.multiple(logging.getLogger("outlast"), handlers=[_Errors(world)], propagate=False))
         yield
 
 

@@ -27,7 +27,7 @@ def told(world, error, *, is_whole):
     lines = [f"{at_s:9.3f}  {what if isinstance(what, str) else _event(what)}" for at_s, what in world.story]
     if not is_whole and len(lines) > _LAST_LINES:
         lines = [f"… {len(lines) - _LAST_LINES} earlier lines, which --whole-story prints", *lines[-_LAST_LINES:]]
-    lines += _pending_activities(world) if error else []
+    lines += _pending_activities(world) if error and hasattr(world.temporal, "executions") else []
     if isinstance(error, ViolationError):
         lines.append(f"FAILED: {error}")
     elif error:

@@ -23,6 +23,14 @@ def test_the_invariants_hold_through_a_minute_of_faults():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def test_receipts_hold_through_faults_and_their_checks_can_fail():
+    done, again = (simulate("--receipts", "--seed", 1, "--faults", 2000, hash_seed=each) for each in (1, 2))
+    failed = simulate("--receipts", "--bug", "uncertain-receipt-claimed", "--faults", 2000)
+
+    assert done.returncode == 0 and done.stdout == again.stdout, done.stdout + done.stderr
+    assert failed.returncode == 1 and "FAILED: " in failed.stdout
+
+
 def test_a_seed_fixes_everything():
     first, again = (simulate("--seed", 2, "--faults", 300, hash_seed=each).stdout for each in (1, 2))
 

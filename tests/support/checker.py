@@ -108,7 +108,7 @@ def check_log(events, *, ended=True, messages=()):
                 del open_steps[event.step]
                 if event.status in ("completed", "denied") or event.reason == "tool_error":
                     finished.add(event.call)
-                if event.reason == "needs_input":  # Its server has asked to be called again.
+                if event.reason in ("needs_input", "needs_approval"):  # The tool has asked to be called again.
                     written.discard(event.call)
             case "wait.started":
                 assert turn == event.turn and event.call not in waits, f"the wait of {event.call} started twice"

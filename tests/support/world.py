@@ -91,10 +91,10 @@ class World:
         return process
 
     def worker(self, agent_file=None, *, name="w", env=None, **options):
-        """A worker in a process of its own, through the production entry."""
+        """A worker in a process of its own."""
         agent_file = agent_file or self.folder / f"{self.name}.toml"
         env = {"OUTLAST_WORKER_NAME": name, **(env or {})}
-        return self.spawn(sys.executable, ROOT / "worker.py", agent_file, env=env, **options)
+        return self.spawn(sys.executable, "-P", ROOT / "tests/support/agent_worker.py", agent_file, env=env, **options)
 
     @staticmethod
     def kill(process, number=signal.SIGKILL):

@@ -18,7 +18,7 @@ from outlast.core.turn import Elicitation
 from outlast.errors import OutlastError, UsageError
 from outlast.tools.context import ToolContext, ToolError
 from outlast.tools.guard import Guard
-from outlast.tools.mcp.arguments import check_arguments
+from outlast.tools.json_arguments import check_arguments
 from outlast.tools.mcp.errors import StaleError
 from outlast.tools.mcp.offers import UnusableToolError, exposed_name, to_parts, to_spec
 from outlast.tools.mcp.settings import Access, ServerSettings

@@ -47,15 +47,16 @@ async function json(asking) {
 export const get = (path, query, options) =>
   json(request(path, query, { signal: AbortSignal.timeout(READ_TIMEOUT_MS), ...options }));
 
-/** Up to `wanted` runs, over as many pages as that takes, with the counts of the last page. */
+/** Up to `wanted` runs, over as many pages as that takes, with all else that the first page has. */
 export async function list(path, query, wanted) {
   const items = new Map(); // A run that moves in the order may be on two pages.
-  let page = null;
+  let [page, first] = [null, null];
   do {
     page = await get(path, { ...query, after: page?.next, limit: Math.min(wanted - items.size, 500) });
+    first ??= page;
     for (const status of page.items) items.set(status.run, status);
   } while (page.next && items.size < wanted);
-  return { ...page, items: [...items.values()], hasMore: Boolean(page.next) };
+  return { ...first, items: [...items.values()], hasMore: Boolean(page.next) };
 }
 
 export async function post(path, fields, key, query = {}) {

@@ -26,25 +26,26 @@ const GOING_ON = ["waiting", "running", "retrying", "uncertain"];
 /** `sent` lists the commands that this person has sent for the request, each as `{ key, name }`. */
 export async function readFate(run, pending, sent) {
   const last = sent.at(-1);
-  try {
-    // The request is read second, so that it is at least as new as the command that may have settled it.
-    const own = last && (await get(runPath(run, `commands/${last.key}`)));
-    const id = encodeURIComponent((pending.id ?? pending.call).split("/").at(-1));
-    const request = await get(runPath(pending.child ?? run, `requests/${id}`));
-    // The log does not say which command withdrew a request.
-    const hasCancelled = last?.name === "cancel" && own.state === "applied" && request.decision === "withdrawn";
-    const isOwn = hasCancelled || sent.some(({ key }) => key === request.command);
-    return {
-      ...request,
-      held: own?.held ?? request.held,
-      isOwnCancel: isOwn && request.decision === "withdrawn",
-      isBeaten: Boolean(last) && !isOwn && request.state !== "open",
-      refusal: own?.reason,
-    };
-  } catch (error) {
-    if (error.status === 404) return { state: "deleted" };
-    throw error;
-  }
+  // The request is read second, so that it is at least as new as the command that may have settled it.
+  const own = last && (await get(runPath(run, `commands/${last.key}`)));
+  const id = encodeURIComponent((pending.id ?? pending.call).split("/").at(-1));
+  const request = await get(runPath(pending.child ?? run, `requests/${id}`));
+  // The log does not say which command withdrew a request, so a cancel's own state is read again after it.
+  const mayHaveCancelled = last?.name === "cancel" && request.decision === "withdrawn";
+  const hasCancelled = mayHaveCancelled && (await get(runPath(run, `commands/${last.key}`))).state === "applied";
+  const isOwn = hasCancelled || sent.some(({ key }) => key === request.command);
+  return {
+    ...request,
+    held: own?.held ?? request.held,
+    isOwnCancel: isOwn && request.decision === "withdrawn",
+    isBeaten: Boolean(last) && !isOwn && request.state !== "open",
+    refusal: own?.reason,
+  };
+}
+
+export function ifDeleted(error) {
+  if (error.status === 404) return { state: "deleted" };
+  throw error;
 }
 
 export const isFinal = (fate) =>
@@ -55,7 +56,7 @@ export const wentWell = (fate) =>
   fate.state === "decided" && !fate.isBeaten && !fate.held && !["waiting", "asked_again"].includes(fate.outcome);
 
 export function fateView(fate, run, kind) {
-  if (fate.state === "deleted") return line("plain", "dash", "The run has been deleted.");
+  if (fate.state === "deleted") return line("plain", "dash", "It has been deleted.");
   const who = fate.by ? ` by ${readable(fate.by)}` : "";
   const decided = `${decisionOf(kind, fate.decision ?? "withdrawn")}${who}${fate.why ? `: “${readable(fate.why)}”` : ""}.`;
   const what = fate.isOwnCancel ? "The run is cancelled." : decided;

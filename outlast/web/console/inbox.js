@@ -7,6 +7,7 @@ import { filters } from "./filters.js";
 import { count, number } from "./format.js";
 import { emptyState, loading, problemLine } from "./parts.js";
 import { poll } from "./poll.js";
+import { asStatus } from "./receipts.js";
 import { requestList } from "./requests.js";
 
 const FIRST_RUNS = 50;
@@ -64,15 +65,19 @@ export function inboxPage(query, signal, onCount) {
       shownFor = askedFor;
       startList();
     }
-    requests.update(found.items);
+    const statuses = [...found.items, ...found.receipts.map(asStatus)];
+    requests.update(statuses);
     agents.update(found.agents);
     kinds.update(found.kinds);
     const all = waitingIn(found);
-    const shown = found.items.reduce((sum, status) => sum + status.pending.length, 0);
+    const shown = statuses.reduce((sum, status) => sum + status.pending.length, 0);
     const fit = bar.isNarrowed() ? `${number(found.requests)} of ${count(all, "request")}` : count(all, "request");
-    setText(tally, all ? `${fit}, the oldest first${found.hasMore ? `. ${number(shown)} are shown` : ""}.` : "");
-    [spinner.hidden, more.hidden] = [true, !found.hasMore];
-    [nothing.hidden, noMatch.hidden] = [all > 0, !all || found.total > 0];
+    setText(
+      tally,
+      all ? `${fit}, the oldest first${shown < found.requests ? `. ${number(shown)} are shown` : ""}.` : "",
+    );
+    [spinner.hidden, more.hidden] = [true, !found.hasMore && found.receipts.length < wanted];
+    [nothing.hidden, noMatch.hidden] = [all > 0, !all || found.requests > 0];
     onCount(all);
   }
 

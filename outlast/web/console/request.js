@@ -5,12 +5,13 @@ import { button, sender } from "./commands.js";
 import { openDialog } from "./dialog.js";
 import { announce, checkbox, field, fill, h, newId, redrawing, setText } from "./dom.js";
 import { keepDraft, withDraft } from "./drafts.js";
-import { fateView, isFinal, readFate } from "./fate.js";
+import { fateView, ifDeleted, isFinal, readFate } from "./fate.js";
 import { labelLinks } from "./filters.js";
 import { ago, until } from "./format.js";
 import { icon } from "./icons.js";
 import { problemLine, prose, runLink } from "./parts.js";
 import { poll } from "./poll.js";
+import { workflowLink } from "./receipts.js";
 import { KINDS } from "./request_kinds.js";
 import { session } from "./session.js";
 import { steady, unsettle } from "./steady.js";
@@ -30,6 +31,12 @@ export function requestCard(status, pending, sent, { showsRun, isSudden, signal,
   const hint = kind.hint && h("p.hint", { id: newId() }, kind.hint);
   const described = { placeholder: kind.note, "aria-label": kind.note, "aria-describedby": hint?.id };
   const note = withDraft(noteKey, h("textarea", { rows: 1, dir: "auto", ...described }));
+  const result =
+    kind.result &&
+    withDraft(
+      `result ${noteKey}`,
+      h("textarea.result", { rows: 1, placeholder: kind.result, "aria-label": kind.result }),
+    );
   const always = checkbox(`Do not ask again about ${spelt(pending.tool ?? "")} in this run`);
   const buttons = kind.choices.map((choice) => button(choice[0], choice[1], () => choose(choice)));
   if (pending.kind === "approval" && !pending.cannot_edit) buttons.push(button("Edit…", "", edit));
@@ -38,6 +45,7 @@ export function requestCard(status, pending, sent, { showsRun, isSudden, signal,
     ? h("p.controls.muted", "Your token is read-only, so you cannot answer this.")
     : h(
         "div.controls",
+        result,
         note,
         h(
           "div.actions",
@@ -47,7 +55,12 @@ export function requestCard(status, pending, sent, { showsRun, isSudden, signal,
         mayBeAlways && always.element,
       );
   const origin =
-    showsRun && h("p.origin", h("span", status.agent, " · ", runLink(status.run)), labelLinks(status.labels, "#/"));
+    showsRun &&
+    h(
+      "p.origin",
+      h("span", pending.workflow === undefined ? [status.agent, " · ", runLink(status.run)] : workflowLink(pending)),
+      labelLinks(status.labels, "#/"),
+    );
   const element = h(
     `article.card.request.${kind.look[1]}`,
     { "aria-labelledby": heading.id, tabindex: -1 },
@@ -73,8 +86,13 @@ export function requestCard(status, pending, sent, { showsRun, isSudden, signal,
       );
       return note.focus();
     }
-    const [name, fields] = commandFor({ ...pending, call: idOf(pending) }, text, always.input.checked);
-    send([name, fields], (key) => answer(name, fields, key));
+    const others = { always: always.input.checked, result: result?.value };
+    try {
+      const [name, fields] = commandFor({ ...pending, call: idOf(pending) }, text, others);
+      send([name, fields], (key) => answer(name, fields, key));
+    } catch (error) {
+      problem.show(error);
+    }
   }
 
   function edit() {
@@ -105,7 +123,7 @@ export function requestCard(status, pending, sent, { showsRun, isSudden, signal,
       if (!card.fate) problem.show(new Error("The server has not answered yet. So far, nothing is known to be saved."));
       followFate();
     }, SLOW_POST_MS);
-    const failure = await post(runPath(status.run, name), fields, key).then(
+    const failure = await post(kind.path?.(pending) ?? runPath(status.run, name), fields, key).then(
       () => null,
       (error) => error,
     );
@@ -119,7 +137,7 @@ export function requestCard(status, pending, sent, { showsRun, isSudden, signal,
   }
 
   async function lookAtFate() {
-    const fate = await readFate(status.run, pending, sent);
+    const fate = await (kind.readFate ?? readFate)(status.run, pending, sent).catch(ifDeleted);
     if (signal.aborted || (card.fate && isFinal(card.fate))) return;
     const closed = fate.state === "open" ? null : fate;
     if (!closed && fate.refusal) problem.show(new Error(`The run refused that answer: ${fate.refusal}.`));

@@ -4,6 +4,7 @@ import { h } from "./dom.js";
 import { moment } from "./format.js";
 import { facts, prose } from "./parts.js";
 import { proposal } from "./proposal.js";
+import { RECEIPT } from "./receipts.js";
 import { coloured } from "./terminal.js";
 import { readable, spelt } from "./visible.js";
 import { LIMITS } from "./wording.js";
@@ -23,6 +24,7 @@ const toolName = (pending) => h("code", spelt(pending.tool ?? ""));
 
 // A choice is its label, its style, and a function from the note to the command.
 export const KINDS = {
+  receipt: RECEIPT,
   approval: {
     look: ["shield", "warn"],
     title: (pending) => ["Allow ", toolName(pending), "?"],
@@ -30,7 +32,7 @@ export const KINDS = {
     note: "Add a reason (optional)",
     hint: "The agent is told this only if you deny. If you approve, it goes into the log alone.",
     choices: [
-      ["Approve", "primary", ({ call }, why, always) => ["approve", { call, why, always }]],
+      ["Approve", "primary", ({ call }, why, { always }) => ["approve", { call, why, always }]],
       ["Deny", "danger", ({ call }, why) => ["deny", { call, why }]],
     ],
   },

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Path
 
 from outlast.client import Run
-from outlast.client.wording import TEMPORAL_DOWN
+from outlast.client.wording import SERVER_DOWN
 from outlast.errors import OutlastError, UsageError
 from outlast.web.auth import GuardedRoute
 from outlast.web.errors import Json, RefusalError
@@ -50,7 +50,7 @@ async def _what_holds(run: Run) -> Held | None:
         async with asyncio.timeout(_WAIT_FOR_TEMPORAL_S):
             status = await run.status()
     except (OutlastError, TimeoutError):
-        return Held(word="unknown", reason=TEMPORAL_DOWN, fix=None)
+        return Held(word="unknown", reason=SERVER_DOWN, fix=None)
     health = status.plain()["health"]
     if health["is_wrong"] or status.state == "paused":
         return Held(word=health["word"], reason=health["reason"], fix=health["fix"])

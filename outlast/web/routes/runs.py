@@ -91,7 +91,8 @@ async def inbox(
     """The runs that wait for a person, the oldest first, with nothing clipped. A sub-agent asks through its top run."""
     client = await site.client()
     found = await client.inbox(search=search, agent=agent, kinds=kind, labels=_labels(label), limit=limit, after=after)
-    return Json(found._asdict() | {"items": [each.plain() for each in found.items]})
+    items, receipts = [each.plain() for each in found.items], [site.linked(each) for each in found.receipts]
+    return Json(found._asdict() | {"items": items, "receipts": receipts})
 
 
 def _labels(given: list[str]) -> dict[str, str]:

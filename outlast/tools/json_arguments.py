@@ -1,4 +1,4 @@
-"""Checking a model's arguments against an MCP tool's JSON Schema, with the repairs that a Python tool gets."""
+"""Checking a model's arguments against a tool's JSON Schema, with the repairs that a Python tool gets."""
 
 import copy
 from collections.abc import Iterable, Iterator

@@ -1,0 +1,1 @@
+"""Your own Temporal activities. `worker.py` lists them."""

@@ -1,0 +1,1 @@
+"""Your own Temporal workflows. `worker.py` lists them."""

@@ -13,7 +13,7 @@ from benchmarks.bench import report, scratch_world
 from outlast.connection import connect
 from outlast.receipts import Receipts
 
-ACTIVITIES, TRIALS = 100, 15
+ACTIVITIES, TRIALS = 50, 15
 
 
 @activity.defn

@@ -7,6 +7,7 @@ UID_MEMO = "outlast_uid"
 SEARCH_ATTRIBUTES = ("OutlastAgent", "OutlastState", "OutlastStage")
 RECEIPT_ACTIVITY = ACTIVITY_PREFIX + "receipt"
 RECEIPT_HEADER = "outlast-receipt"
+LINEAGE_HEADER = "outlast-lineage"
 WAKE_SIGNAL = "wake"
 """The signal that makes the workflow look at the store again. It carries no command."""
 GIVEN_BACK = "GivenBack"

@@ -49,6 +49,21 @@ class Caller(Value):
         return f"{self.workflow_run}/{self.position}/{self.round}"
 
 
+class Question(Value):
+    """What a workflow asks about a call whose activity has failed."""
+
+    caller: Caller
+    name: str
+    was_unsettled: bool = False
+    """The activity ended for that reason, and not by its retry policy."""
+    told_attempts: int = 0
+    """How many attempts there had been when the workflow was last told to run it again."""
+    max_attempts: int = 0
+    """Its retry policy's. With 0 there is no limit."""
+    is_out_of_time: bool = False
+    """Its schedule-to-close timeout has passed."""
+
+
 class Call(Value):
     """What a person needs in order to settle a call."""
 
@@ -149,6 +164,17 @@ def close_to(receipt: Receipt, caller: Caller) -> Receipt | None:
     return receipt.but(closed_to=(*receipt.closed_to, caller.scheduling)[-_REMEMBERED:])
 
 
+def is_to_run_again(receipt: Receipt, question: Question) -> bool:
+    """Return whether a call with no effect is to be scheduled again. Only a person can exceed its retry policy."""
+    is_retry = receipt.state == "retry" and receipt.attempts > question.told_attempts
+    if is_retry and (settlement := receipt.settlements.get(receipt.attempts)) and settlement.command:
+        return True
+    last, caller = receipt.attempt.caller if receipt.attempt else None, question.caller
+    has_run = last is not None and (last.workflow_run, last.position) == (caller.workflow_run, caller.position)
+    is_used_up = question.is_out_of_time or (has_run and 0 < question.max_attempts <= receipt.attempts)
+    return (is_retry or question.was_unsettled) and not is_used_up
+
+
 def end(receipt: Receipt, attempt: Attempt, state: ReceiptState, outcome: Outcome, now_ms: int) -> Receipt | None:
     """Record what an attempt itself reports. That settles it if it was uncertain, and a result overrules a verdict."""
     if not receipt.is_of(attempt) or receipt.state == "done" or (not receipt.is_open and state != "done"):
@@ -202,6 +228,17 @@ def reconciled(receipt: Receipt, before: Receipt, found: Finding, outcome: Outco
 def decided(receipt: Receipt, settlement: Settlement, outcome: Outcome) -> Receipt | None:
     """Take a person's verdict."""
     return _settled(receipt, settlement.verdict, outcome, settlement) if receipt.state == "uncertain" else None
+
+
+def result_refused(receipt: Receipt, given: Outcome) -> Receipt | None:
+    """Take back a person's verdict, since the workflow could not read the result that came with it."""
+    if receipt.state != "done" or receipt.outcome != given:
+        return None
+    settlements = {number: each for number, each in receipt.settlements.items() if number != receipt.attempts}
+    detail = (
+        f"It was said to have taken effect, but the activity cannot return {given.text[:200]}. Give another result."
+    )
+    return receipt.but(state="uncertain", outcome=Outcome(), settlements=settlements, detail=detail)
 
 
 def _settled(receipt: Receipt, state: ReceiptState, outcome: Outcome, settlement: Settlement) -> Receipt:

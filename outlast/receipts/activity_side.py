@@ -1,6 +1,7 @@
 """An activity's part: putting each attempt under its receipt, and answering a workflow that asks about one."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -15,18 +16,18 @@ from temporalio.converter import FailureConverter
 from temporalio.exceptions import ApplicationError
 from temporalio.worker import ActivityInboundInterceptor, ExecuteActivityInput
 
-from outlast.core.receipts import Call, Caller
+from outlast.core.receipts import Call, Caller, Question
 from outlast.core.text import clean, clip
 from outlast.names import RECEIPT_ACTIVITY, RECEIPT_HEADER
 from outlast.receipts import arguments, frameworks
 from outlast.receipts.frameworks import Subject
 from outlast.receipts.keeper import Handling, Keeper
 from outlast.receipts.naming import Naming
-from outlast.receipts.workflow_side import Question
 from outlast.tools.user_function import awaited
 
 _HEARTBEAT_S = 2
 MAX_KEY_CHARS = 1000
+_log = logging.getLogger("outlast")
 
 
 class Activities:
@@ -34,12 +35,16 @@ class Activities:
 
     def __init__(self, keeper: Keeper, naming: Naming, failures: FailureConverter) -> None:
         self.keeper, self._naming, self._failures = keeper, naming, failures
+        self._warned_of: set[str] = set()
 
     async def execute(self, input: ExecuteActivityInput, next: ActivityInboundInterceptor) -> Any:
         info, header = activity.info(), input.headers.get(RECEIPT_HEADER)
         subject = frameworks.subject_of(info.activity_type, input.args)
         if subject is None or not (header or self._naming.is_named(info.activity_type, subject.name)):
             return await next.execute_activity(input)
+        if not header and info.workflow_id and subject.name not in self._warned_of:
+            self._warned_of.add(subject.name)
+            _log.warning("Receipts: a reset would repeat %s. Name it on its workflow's worker too.", subject.name)
         caller = Caller.model_validate_json(header.data) if header else _unnamed_caller(info, subject)
         timeout = info.start_to_close_timeout or info.schedule_to_close_timeout or timedelta()
         return await self.keeper.run(
@@ -60,9 +65,7 @@ class Activities:
         )
         beating = asyncio.create_task(_heartbeat())
         try:
-            return await self.keeper.settle(
-                how, was_unsettled=question.was_unsettled, told_attempts=question.told_attempts
-            )
+            return await self.keeper.settle(how, question)
         finally:
             beating.cancel()
 
@@ -76,20 +79,23 @@ class Activities:
     def _handling(
         self, caller: Caller, subject: Subject, values_for: Callable[[Callable[..., Any]], Sequence[Any]]
     ) -> Handling:
-        options = self._naming.options(subject.name)
+        options, tool = self._naming.options(subject.name), self._naming.tools.get(subject.name)
         reconcile: Callable[[], Awaitable[Any]] | None = None
         if hook := options.reconcile:
 
             async def reconcile() -> Any:
-                return await awaited(await asyncio.to_thread(arguments.call_with, hook, subject, values_for(hook)))
+                call = partial(arguments.call_with, hook, subject, values_for(hook), tool)
+                return await awaited(await asyncio.to_thread(call))
 
-        return Handling(caller, activity.payload_converter(), self._failures, reconcile, options.on_uncertain == "fail")
+        payloads = activity.payload_converter()
+        fits = partial(arguments.fits, payloads, None if caller.framework else self._naming.functions.get(subject.name))
+        return Handling(caller, payloads, self._failures, reconcile, options.on_uncertain == "fail", fits)
 
     async def _call(self, info: activity.Info, caller: Caller, subject: Subject, function: Callable[..., Any]) -> Call:
         kept = {at: value for at, value in enumerate(subject.values) if not frameworks.is_run_context(value)}
         payloads = activity.payload_converter().to_payloads(list(kept.values()))
         values = dict(zip(kept, map(arguments.plain, payloads), strict=True))
-        key = await _key_of(self._naming.options(subject.name).key, subject)
+        key = await _key_of(self._naming.options(subject.name).key, subject, self._naming.tools.get(subject.name))
         return Call(
             name=subject.name,
             arguments=arguments.shown(subject, function, values),
@@ -103,8 +109,12 @@ class Activities:
         )
 
 
-async def _key_of(hook: Callable[..., Any] | None, subject: Subject) -> str | None:
-    key = await awaited(arguments.call_with(hook, subject, subject.values)) if hook else None
+async def _key_of(hook: Callable[..., Any] | None, subject: Subject, tool: Any) -> str | None:
+    try:
+        key = await awaited(arguments.call_with(hook, subject, subject.values, tool)) if hook else None
+    except (TypeError, AttributeError, LookupError) as error:  # No retry would mend it.
+        message = f"The `key` of {subject.name} raised {error!r}. It must take the same arguments as {subject.name}."
+        raise ApplicationError(clip(message, 1000), type="UsageError", non_retryable=True) from None
     if key is None:
         return None
     if not isinstance(key, str | int | UUID) or not 0 < len(text := clean(str(key))) <= MAX_KEY_CHARS:

@@ -8,8 +8,9 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, get_type_hints
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 from temporalio.api.common.v1 import Payload
+from temporalio.converter import PayloadConverter
 
 from outlast.core.events import Arguments, shown_arguments
 from outlast.core.text import clean_json
@@ -61,15 +62,26 @@ def result_schema(function: Hook) -> dict[str, Any]:
     return {}
 
 
-def call_with(function: Hook, subject: Subject, values: Sequence[Any]) -> Any:
-    """Call `reconcile` or `key`. A tool's gets those of the model's arguments that it names."""
+def fits(converter: PayloadConverter, function: Hook | None, result: Any) -> bool:
+    """Return whether a workflow can read a value as what an activity returns. If it cannot, its tasks fail for ever."""
+    hint = _hints(function).get("return") if function else None
+    try:
+        converter.from_payloads(converter.to_payloads([result]), [hint] if hint else None)
+    except Exception:
+        return False
+    return True
+
+
+def call_with(function: Hook, subject: Subject, values: Sequence[Any], tool: Any) -> Any:
+    """Call `reconcile` or `key`. That of Pydantic AI's `tool` gets the arguments that it names, and None as `ctx`."""
     if not subject.is_pydantic_ai:
         return function(*values)
     (given,) = values
-    typed = {
-        name: given[name] if hint is None else TypeAdapter(hint).validate_python(given[name])
-        for name, hint in parameters(function)
-        if name in given
-    }
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in inspect.signature(function).parameters.values())
-    return function(**(given | typed if takes_all else typed))
+    if tool:
+        with suppress(ValidationError):  # It is another agent's tool of the same name.
+            given = dict(tool.function_schema.validator.validate_python(given))
+    wanted = inspect.signature(function).parameters
+    if tool and tool.takes_ctx and (ctx := parameters(tool.function)[0][0]) in wanted:
+        given = given | {ctx: None}
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in wanted.values())
+    return function(**(given if takes_all else {name: given[name] for name in wanted if name in given}))

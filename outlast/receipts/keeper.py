@@ -6,7 +6,7 @@ import logging
 import secrets
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from temporalio.exceptions import ApplicationError, CancelledError
 
 from outlast.core import receipts as rules
 from outlast.core.reasons import Reason
-from outlast.core.receipts import Attempt, Call, Caller, Outcome, Receipt, ReceiptState
+from outlast.core.receipts import Attempt, Call, Caller, Outcome, Question, Receipt, ReceiptState
 from outlast.core.text import one_line
 from outlast.core.uncertainty import Finding
 from outlast.errors import StoreError, UsageError
@@ -48,6 +48,8 @@ class Handling:
     failures: FailureConverter
     reconcile: Callable[[], Awaitable[Any]] | None = None
     fails_if_uncertain: bool = False
+    fits: Callable[[Any], bool] = field(default=lambda _: True)
+    """Whether the workflow can read a value as the activity's result."""
 
 
 class Keeper:
@@ -92,12 +94,8 @@ class Keeper:
             if not receipt.is_free_for(how.caller):
                 return self._answer(how, receipt, is_waited_for=how.caller.waits)
 
-    async def settle(self, how: Handling, *, was_unsettled: bool, told_attempts: int) -> Any:
-        """Tell a workflow the outcome of a call that Temporal has given up on, or raise why there is none.
-
-        `was_unsettled` says that the activity ended for that reason. `told_attempts` is how many attempts there had
-        been when the workflow was last told to run it again.
-        """
+    async def settle(self, how: Handling, question: Question) -> Any:
+        """Tell a workflow the outcome of a call that Temporal has given up on, or raise why there is none."""
         self._check_store(how.caller)
         while True:
             receipt = await self._examine(how, await off_loop(self._close, how.caller))
@@ -105,7 +103,7 @@ class Keeper:
                 return self._answer(how, receipt, is_waited_for=False)
             if how.caller.scheduling in receipt.closed_to:
                 break
-        if was_unsettled or (receipt.state == "retry" and receipt.attempts > told_attempts):
+        if rules.is_to_run_again(receipt, question):
             raise failures.expected(failures.RUN_AGAIN, "The call is to be run again.", receipt.attempts)
         raise failures.expected(failures.NO_EFFECT, "The call has had no effect.")
 
@@ -263,6 +261,8 @@ class Keeper:
 
     async def _examine(self, how: Handling, receipt: Receipt) -> Receipt:
         """Take a receipt as far as can be done without a person."""
+        if receipt.state == "done" and (given := receipt.outcome).text and not how.fits(json.loads(given.text)):
+            receipt = await off_loop(self.stored.change, receipt, partial(rules.result_refused, given=given))
         if receipt.state == "handed_off" and receipt.attempt:
             detail = "It was to be completed by something else, and Temporal has given up on that."
             lose = partial(rules.lose, attempt=receipt.attempt, reason=Reason.TIMEOUT, detail=detail, is_over=False)
@@ -319,7 +319,7 @@ async def _ask_reconcile(how: Handling, receipt: Receipt) -> tuple[Finding, Outc
         if isinstance(verdict, Done):
             return "done", _as_outcome(how, receipt.call, verdict)
     except UsageError:
-        _log.warning("The reconcile function of %s must give its result, as in Done(result).", name)
+        _log.warning("The reconcile function of %s must give Done a result of the activity's type.", name)
         return None, Outcome()
     except Exception as error:
         # Only the type is logged, since a message may quote a secret.
@@ -335,5 +335,7 @@ async def _ask_reconcile(how: Handling, receipt: Receipt) -> tuple[Finding, Outc
 def _as_outcome(how: Handling, call: Call, verdict: Done) -> Outcome:
     if verdict == Done():  # It names no result.
         return Outcome(text=result_text(call, None))
+    if not how.fits(verdict.result):
+        raise UsageError("It has another type.")
     payload = how.payloads.to_payloads([frameworks.as_result(how.caller, verdict.result)])[0]
     return Outcome(encoded=payload.SerializeToString())

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar, get_args, overload
 from temporalio import workflow
 
 from outlast.errors import UsageError
+from outlast.tools.foreign import all_pydantic_ai_tools
 
 F = TypeVar("F", bound=Callable[..., Any])
 Hook = Callable[..., Any]
@@ -83,10 +84,15 @@ class Naming:
         self.patterns = [*map(_pattern, patterns), *self._given]
         self.functions: dict[str, Hook] = {}
         """The marked functions and the workers' activities, by name."""
+        self.tools: dict[str, Any] = {}
+        """Pydantic AI's tools, by the names that models know them by."""
 
     def learn(self, activities: Iterable[Hook]) -> None:
         known = self.functions | {name_of(each): each for each in activities}
-        self.functions = {name_of(each): each for each in _marked.values()} | known
+        marked_last = sorted(all_pydantic_ai_tools(), key=lambda each: hasattr(each.function, _MARK))
+        self.tools = {each.name: each for each in marked_last}
+        marked_tools = {name: each.function for name, each in self.tools.items() if hasattr(each.function, _MARK)}
+        self.functions = {name_of(each): each for each in _marked.values()} | marked_tools | known
 
     def is_named(self, *names: str) -> bool:
         """`names` are an activity's, and that of the tool which it carries out."""

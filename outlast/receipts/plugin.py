@@ -92,6 +92,12 @@ class Receipts(SimplePlugin):
         super().__init__("outlast-receipts", interceptors=[_Interceptor(self)], workflow_runner=passing_through)
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
+        plugins = (*(config.get("plugins") or ()), *config["client"].config()["plugins"])
+        if sum(isinstance(each, Receipts) for each in plugins) > 1:
+            raise UsageError(
+                "A worker and its client take one `Receipts` between them. Name all activities in it, and give one "
+                "options of its own with `@receipt`."
+            )
         self._naming.learn(config.get("activities") or ())
         return super().configure_worker(config)
 
@@ -115,12 +121,10 @@ class Receipts(SimplePlugin):
             await next(worker)
 
     def _warn_of_unknown_names(self, activities: list[str]) -> None:
-        known = [*self._naming.functions, *activities]
-        if not activities or any(each.endswith("__call_tool") for each in known):  # Its tools are not known here.
-            return
-        for pattern in self._naming.patterns:
+        known = [*self._naming.functions, *self._naming.tools]
+        for pattern in self._naming.patterns if activities else ():
             if not any(fnmatchcase(name, pattern) for name in known):
-                _log.warning("Receipts: this worker has no activity named %s. Check the name.", pattern)
+                _log.warning("Receipts: this worker has no activity or tool named %s. Check the name.", pattern)
 
     @asynccontextmanager
     async def _joined(self, temporal: Temporal, queue: str) -> AsyncIterator[Activities]:

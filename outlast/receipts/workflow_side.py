@@ -5,10 +5,11 @@ before the plugin came gets it from its next call on.
 """
 
 import asyncio
+import json
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -16,11 +17,16 @@ from temporalio import workflow
 from temporalio.api.common.v1 import Payload, Payloads
 from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, CancelledError, FailureError
-from temporalio.worker import StartActivityInput, StartLocalActivityInput, WorkflowOutboundInterceptor
+from temporalio.worker import (
+    StartActivityInput,
+    StartChildWorkflowInput,
+    StartLocalActivityInput,
+    WorkflowOutboundInterceptor,
+)
 
 from outlast.core.base import Value
-from outlast.core.receipts import Caller
-from outlast.names import RECEIPT_ACTIVITY, RECEIPT_HEADER, receipts_queue_of
+from outlast.core.receipts import Caller, Question
+from outlast.names import LINEAGE_HEADER, RECEIPT_ACTIVITY, RECEIPT_HEADER, receipts_queue_of
 from outlast.receipts import failures, frameworks
 from outlast.receipts.arguments import digest, plain
 from outlast.receipts.keeper import RECONCILE_TIMEOUT_S
@@ -28,15 +34,6 @@ from outlast.receipts.naming import Naming
 
 Input = TypeVar("Input", StartActivityInput, StartLocalActivityInput)
 _PATIENT = RetryPolicy(maximum_interval=timedelta(seconds=30))
-
-
-class Question(Value):
-    """What a workflow asks about a call whose activity has failed."""
-
-    caller: Caller
-    name: str
-    was_unsettled: bool = False
-    told_attempts: int = 0
 
 
 async def outcome_of(
@@ -59,7 +56,7 @@ async def outcome_of(
             return await ask(question.model_copy(update={"was_unsettled": was_unsettled}))
         except ActivityError as error:
             answer = error
-        if _type_of(answer) == failures.NO_EFFECT:
+        if _type_of(answer) == failures.NO_EFFECT and not was_unsettled:
             raise failure
         if _type_of(answer) != failures.RUN_AGAIN:
             raise _caused_by(failure, _cause_of(answer))
@@ -115,6 +112,14 @@ class WorkflowCalls(WorkflowOutboundInterceptor):
     def start_local_activity(self, input: StartLocalActivityInput) -> workflow.ActivityHandle[Any]:
         return self._start(input, self.next.start_local_activity)
 
+    async def start_child_workflow(self, input: StartChildWorkflowInput) -> workflow.ChildWorkflowHandle[Any, Any]:
+        """Tell the child what it is to its parent. A child that a reset starts again is then known for the same."""
+        what = digest("child", input.workflow, input.id)
+        self._repeats[what] += 1
+        lineage = json.dumps(digest(_lineage(), what, self._repeats[what])).encode()
+        headers = {**input.headers, LINEAGE_HEADER: Payload(metadata={"encoding": b"json/plain"}, data=lineage)}
+        return await self.next.start_child_workflow(replace(input, headers=headers))
+
     def _start(
         self, input: Input, start: Callable[[Input], workflow.ActivityHandle[Any]]
     ) -> workflow.ActivityHandle[Any]:
@@ -138,10 +143,12 @@ class WorkflowCalls(WorkflowOutboundInterceptor):
             return handle
         args = payloads if subject.values is input.args else converter.to_payloads(input.args)
         again = replace(input, args=[RawValue(each) for each in args], arg_types=None)
-        ask = partial(self._ask, payloads, input.ret_type)
-        waiting = outcome_of(
-            handle, Question(caller=caller, name=name), lambda caller: start(_from(caller, again)), ask
+        deadline = workflow.now() + input.schedule_to_close_timeout if input.schedule_to_close_timeout else None
+        ask = partial(self._ask, payloads, input.ret_type, deadline)
+        question = Question(
+            caller=caller, name=name, max_attempts=input.retry_policy.maximum_attempts if input.retry_policy else 0
         )
+        waiting = outcome_of(handle, question, lambda caller: start(_from(caller, again)), ask)
         task = asyncio.create_task(waiting)
         task.add_done_callback(lambda _: handle.done() or handle.cancel())  # If it is cancelled before it has begun.
         return cast(workflow.ActivityHandle[Any], task)
@@ -157,7 +164,7 @@ class WorkflowCalls(WorkflowOutboundInterceptor):
         self._repeats[what] += 1
         is_openai = frameworks.is_called_as_openai_tool()
         return Caller(
-            receipt=digest(info.namespace, info.workflow_id, info.original_execution_run_id, what, self._repeats[what]),
+            receipt=digest(_lineage(), what, self._repeats[what]),
             workflow_run=info.run_id,
             position=position,
             waits=subject.name in self._waited_for,
@@ -166,7 +173,10 @@ class WorkflowCalls(WorkflowOutboundInterceptor):
             framework="pydantic-ai" if subject.is_pydantic_ai else "openai-agents" if is_openai else "",
         )
 
-    def _ask(self, payloads: Sequence[Payload], result_type: type | None, question: Question) -> Awaitable[Any]:
+    def _ask(
+        self, payloads: Sequence[Payload], result_type: type | None, deadline: datetime | None, question: Question
+    ) -> Awaitable[Any]:
+        question = question.model_copy(update={"is_out_of_time": deadline is not None and workflow.now() > deadline})
         packed = Payload(metadata={"encoding": b"binary/plain"}, data=Payloads(payloads=payloads).SerializeToString())
         return workflow.start_activity(
             RECEIPT_ACTIVITY,
@@ -178,6 +188,15 @@ class WorkflowCalls(WorkflowOutboundInterceptor):
             retry_policy=_PATIENT,
             summary=f"The receipt of `{question.name}`",
         )
+
+
+def _lineage() -> str:
+    """Return a name for this workflow run that stays the same if it, or a workflow above it, is reset."""
+    info = workflow.info()
+    # A child's retries and cron runs get its headers too, and are runs of their own.
+    if (header := info.headers.get(LINEAGE_HEADER)) and not info.continued_run_id:
+        return str(plain(header))
+    return digest(info.namespace, info.workflow_id, info.original_execution_run_id)
 
 
 def _as_payload(value: Value) -> Payload:

@@ -80,7 +80,10 @@ def result_text(call: Call, result: Any) -> str:
     from jsonschema import Draft202012Validator
     from jsonschema.exceptions import best_match
 
-    validator = Draft202012Validator({} if call.is_tool and call.key is None else call.result_schema)
+    validator = Draft202012Validator(
+        {} if call.is_tool and call.key is None else call.result_schema,
+        format_checker=Draft202012Validator.FORMAT_CHECKER,
+    )
     if result is None and call.is_tool and validator.is_valid(_TOOK_EFFECT):
         result = _TOOK_EFFECT
     try:

@@ -223,12 +223,12 @@ def adjusted(original: Tool, spec: ToolSpec, timeout_s: float | None, stall_afte
 
 def tools_of(entry: object) -> list[Tool] | None:
     """Return the tools that another framework's tool or toolset stands for, or None if `entry` is neither."""
-    found = foreign_tools(entry)
+    found = foreign_tools(entry, is_bare=True)
     return None if found is None else [Tool(cast(Hook, each), effect=each.effect) for each in found]
 
 
 def _only_foreign(function: object) -> ForeignTool | None:
-    if (found := foreign_tools(function)) is not None and len(found) != 1:
+    if (found := foreign_tools(function, is_bare=False)) is not None and len(found) != 1:
         raise UsageError(f"@tool takes one tool, and that has {len(found)}. Put it in the agent's `tools` as it is.")
     return found[0] if found else None
 

@@ -18,9 +18,11 @@ from standardwebhooks import Webhook
 from temporalio import workflow
 from temporalio.contrib.pydantic import pydantic_data_converter
 
-from outlast import Agent, ToolContext, Worker, local, tool
+from outlast import Agent, Client, ToolContext, Worker, local, tool
 from outlast.models import ScriptedModel, call
+from outlast.receipts import Receipts
 from outlast.testing import rehearse
+from tests.receipts.serving import shop, the_uncertain
 from tests.support.world import until
 
 SCENES = {}
@@ -175,6 +177,47 @@ async def a_plugin(names):
         talking.cancel()
         with suppress(asyncio.CancelledError):
             await talking
+
+
+class Bank:
+    """It takes the money, and then the line drops."""
+
+    def __init__(self):
+        self.charges = []
+
+    async def charge(self, order, cents):
+        self.charges.append(order)
+        raise ConnectionError
+
+    async def find(self, order):
+        return SimpleNamespace(id="pay-7") if order in self.charges else None
+
+
+@scene("receipts.md", 'Receipts("charge")')
+async def a_receipt(names):
+    names.update(bank=Bank())
+    yield
+    async with names["worker"], shop(names["temporal"], "orders", None) as start, await Client.open() as client:
+        handle = await start(["charge", "o-1", 5])
+        await client.resolve_receipt((await the_uncertain(client)).id, "done", result="pay-7")
+        assert await handle.result() == ["pay-7"] and names["bank"].charges == ["o-1"]
+
+
+@scene("receipts.md", "@receipt(")
+async def a_receipt_with_options(names):
+    names.update(bank=Bank())
+    yield
+    temporal = await temporalio.client.Client.connect(os.environ["TEMPORAL_ADDRESS"])
+    async with shop(temporal, "docs-receipts", Receipts(), names["charge"]) as start:
+        handle = await start(["charge", "o-1", 5], ["charge", "o-1", 5])
+        assert await handle.result() == ["pay-7"] * 2 and names["bank"].charges == ["o-1"]
+
+
+@scene("receipts.md", "FunctionToolset()")
+async def a_toolset(names):
+    yield
+    async with rehearse(names["agent"], [call("refund", order="o-1")]) as rehearsal:
+        assert (await rehearsal.send("Broken")).state == "waiting_approval"
 
 
 @scene("deploying.md", "run_agent(")

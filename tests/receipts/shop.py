@@ -52,6 +52,14 @@ class Calls:
 
 
 @workflow.defn
+class Parent:
+    @workflow.run
+    async def run(self) -> list[Any]:
+        id, plan = f"{workflow.info().workflow_id}-child", Plan([["charge", "A"]])
+        return [(await workflow.execute_child_workflow(Calls.run, plan, id=id))[0] for _ in range(2)]
+
+
+@workflow.defn
 class Typed:
     @workflow.run
     async def run(self, cents: int) -> int:

@@ -6,6 +6,7 @@ import dataclasses
 import logging
 import subprocess
 import sys
+import uuid
 
 import pytest
 from temporalio import activity
@@ -14,13 +15,13 @@ from temporalio.client import Client as Temporal
 from temporalio.client import WorkflowFailureError
 from temporalio.converter import DataConverter, PayloadCodec
 from temporalio.exceptions import ApplicationError, CancelledError
-from temporalio.worker import Replayer
+from temporalio.worker import Replayer, Worker
 
 from outlast import Client, ConflictError, UsageError
 from outlast.receipts import Done, NotDone, Receipts, ToolError, receipt, sweeper
 from tests.receipts.conftest import reset
 from tests.receipts.serving import shop, the_uncertain
-from tests.receipts.shop import Payment, SideBySide, Typed
+from tests.receipts.shop import Calls, Parent, Payment, SideBySide, Typed
 from tests.support.world import until
 
 
@@ -86,6 +87,54 @@ async def test_the_same_call_made_twice_takes_effect_twice(world, plain):
     async with shop(plain, world.name, Receipts("charge"), Bank().charge) as start:
         handle = await start(("charge", "A"), ("charge", "A"))
         assert await handle.result() == await (await reset(plain, handle.id)).result() == ["charge 1", "charge 2"]
+
+
+async def test_a_child_that_its_parents_reset_starts_again_is_the_same_but_a_second_child_is_not(world, plain):
+    async with shop(plain, world.name, Receipts("charge"), Bank().charge, workflows=(Parent, Calls)):
+        handle = await plain.start_workflow(Parent.run, id=world.name, task_queue=world.name)
+        assert await handle.result() == await (await reset(plain, handle.id)).result() == ["charge 1", "charge 2"]
+
+
+async def test_attempts_that_outlast_their_timeout_still_end_with_the_retry_policy(world, plain):
+    attempts = []
+
+    @activity.defn
+    async def charge() -> None:
+        attempts.append(activity.info())
+        handle = plain.get_workflow_handle(activity.info().workflow_id)
+
+        async def is_asked_about():
+            pending = (await handle.describe()).raw_description.pending_activities
+            return any(each.activity_type.name == "outlast.receipt" for each in pending)
+
+        await until(is_asked_about)
+        raise ToolError("Busy.")
+
+    async with shop(plain, world.name, Receipts("charge"), charge) as start:
+        assert await (await start(("charge",), attempts=2, timeout_s=0.3)).result() == ["charge CallHadNoEffect"]
+    assert len(attempts) == 2
+
+
+async def test_a_result_that_the_workflow_could_not_read_leaves_the_call_uncertain(world, client, plain):
+    class Token(uuid.UUID):
+        """Pydantic has no JSON Schema for this, so only the worker can check it."""
+
+    @activity.defn
+    async def charge() -> Token:
+        raise ConnectionError
+
+    async with shop(plain, world.name, Receipts(reconcile={"charge": lambda: Done(7)}), charge) as start:
+        handle = await start(("charge",))
+        await client.resolve_receipt((await the_uncertain(client)).id, "done", result="pay-7")
+        again = await the_uncertain(client)
+        assert 'cannot return "pay-7"' in again.detail and again.settled is None
+        await client.resolve_receipt(again.id, "done", result=str(uuid.UUID(int=7)))
+        assert await handle.result() == [str(uuid.UUID(int=7))]
+
+
+async def test_a_worker_takes_one_plugin(plain):
+    with pytest.raises(UsageError, match="one `Receipts`"):
+        Worker(plain, task_queue="q", activities=[Bank().charge], plugins=[Receipts("a"), Receipts("b")])
 
 
 async def test_a_retry_waits_for_an_attempt_that_is_still_running_whatever_reconcile_would_say(world, client, plain):
@@ -235,7 +284,7 @@ async def test_mistakes_in_the_options_are_named(world, plain, caplog):
     with caplog.at_level(logging.WARNING):
         async with shop(plain, world.name, Receipts("chrage"), Bank().charge) as start:
             await (await start()).result()
-    assert "no activity named chrage" in caplog.text
+    assert "no activity or tool named chrage" in caplog.text
 
 
 def test_the_plugin_loads_no_model_code_and_no_wrappers():

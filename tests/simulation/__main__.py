@@ -11,8 +11,8 @@ from collections import Counter
 from pathlib import Path
 
 from tests.simulation.bugs import BUGS, with_bug
-from tests.simulation.stand_ins import simulated_clock_and_ids, standing_in
 from tests.simulation.receipts.world import ReceiptWorld
+from tests.simulation.stand_ins import simulated_clock_and_ids, standing_in
 from tests.simulation.story import told
 from tests.simulation.world import World
 

@@ -1,7 +1,9 @@
 """Tools of Pydantic AI and of the OpenAI Agents SDK, in Outlast's agents."""
 
 import asyncio
+import functools
 import threading
+import types
 
 import agents
 import pydantic_ai
@@ -11,8 +13,8 @@ from pydantic_ai import ApprovalRequired, CallDeferred, FunctionToolset, ModelRe
 from pydantic_ai.tools import ToolAnnotations, ToolDefinition
 
 from outlast import Agent, Done, UsageError, tool
-from outlast.models import call
 from outlast.client.records import new_record
+from outlast.models import call
 from outlast.names import queue_of
 from outlast.store.runs import StoredRun
 from tests.agents.test_children import until_pending
@@ -212,6 +214,31 @@ async def test_what_depends_on_the_run_is_checked_at_each_call(world, serve, sen
         "Its guardrail says no.",
         "The call was made, and its output is withheld. It holds a secret.",
     ]
+
+
+def test_a_bare_function_keeps_its_need_for_approval_wherever_it_was_given_that():
+    theirs, guarded = pydantic_ai.Agent(), FunctionToolset()
+
+    def logged(function):
+        return functools.wraps(function)(lambda: function())
+
+    @logged
+    @theirs.tool_plain(requires_approval=True)
+    def wrapped() -> None: ...
+
+    @guarded.tool_plain
+    def in_a_toolset() -> None: ...
+
+    elsewhere = theirs.tool_plain(requires_approval=True)(types.FunctionType(in_a_toolset.__code__, {}, "elsewhere"))
+    wrapper = guarded.approval_required()
+
+    assert {name: each.approval for name, each in specs(wrapped, elsewhere).items()} == {
+        "wrapped": "ask",
+        "elsewhere": "ask",
+    }
+    with pytest.raises(UsageError, match="Give that toolset"):
+        specs(in_a_toolset)
+    assert list(specs(wrapper)) == ["in_a_toolset"]
 
 
 def test_a_toolset_gives_its_names_descriptions_and_effects():

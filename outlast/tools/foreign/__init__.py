@@ -8,11 +8,15 @@ from outlast.tools.context import ToolContext
 from outlast.tools.foreign.base import ForeignTool
 from outlast.tools.parameters import parameters_of
 
-__all__ = ["ForeignTool", "foreign_tools", "meaning_of_error", "meaning_of_result"]
+__all__ = ["ForeignTool", "all_pydantic_ai_tools", "foreign_tools", "meaning_of_error", "meaning_of_result"]
 
 
-def foreign_tools(entry: object) -> list[ForeignTool] | None:
-    """Return the tools that another framework's tool, toolset or function stands for. For anything else, None."""
+def foreign_tools(entry: object, *, is_bare: bool) -> list[ForeignTool] | None:
+    """Return the tools that another framework's tool, toolset or function stands for. For anything else, None.
+
+    Pydantic AI's decorators return a function as it was, and finding what they made of it means searching the heap.
+    That is always done for a bare function. Under `@tool` it is done if the function's module uses Pydantic AI.
+    """
     if isinstance(entry, ForeignTool):
         return [entry]
     is_function = inspect.isroutine(entry)
@@ -21,11 +25,21 @@ def foreign_tools(entry: object) -> list[ForeignTool] | None:
         from outlast.tools.foreign import openai_agents
 
         return openai_agents.tools_of(entry)
-    if package == "pydantic_ai" or (is_function and _has_pydantic_ai_in_scope(entry)):
+    may_be_theirs = is_function and "pydantic_ai" in sys.modules and (is_bare or _has_pydantic_ai_in_scope(entry))
+    if package == "pydantic_ai" or may_be_theirs:
         from outlast.tools.foreign import pydantic_ai
 
         return pydantic_ai.tools_of(entry, takes_run_context=is_function and package == "pydantic_ai")
     return None
+
+
+def all_pydantic_ai_tools() -> list[Any]:
+    """Return every `Tool` of Pydantic AI's in this process."""
+    if "pydantic_ai" not in sys.modules:
+        return []
+    from outlast.tools.foreign import pydantic_ai
+
+    return pydantic_ai.all_tools()
 
 
 def meaning_of_error(error: Exception, ctx: ToolContext) -> Any:
@@ -68,9 +82,6 @@ def _context_type(function: Any) -> object:
 
 
 def _has_pydantic_ai_in_scope(function: object) -> bool:
-    """Its decorators return a function as it was, so only the function's surroundings hint that one was used."""
-    if "pydantic_ai" not in sys.modules:
-        return False
     values = list(_globals_of(function).values())
     modules = (each.__name__ for each in values if type(each) is type(sys))
     return any(name.startswith("pydantic_ai") for name in modules) or any(

@@ -23,7 +23,7 @@ from outlast.errors import UsageError
 from outlast.tools.context import ToolContext, ToolError
 from outlast.tools.foreign.base import ForeignTool
 from outlast.tools.results import to_content
-from outlast.tools.user_function import awaited
+from outlast.tools.user_function import awaited, is_async
 
 _MAX_PROBLEMS = 10
 
@@ -94,8 +94,30 @@ def tools_of(entry: Any, *, takes_run_context: bool) -> list[ForeignTool] | None
 
 def _owner_of(function: Callable[..., Any]) -> Any:
     """Return the `Tool` that `@agent.tool` or `@toolset.tool` has made of a function. Only that has its options."""
-    owners = [each for each in gc.get_objects() if issubclass(type(each), Tool) and each.function == function]
-    return max(owners, key=lambda each: each.requires_approval, default=None)
+    layers = [function]
+    while hasattr(layers[-1], "__wrapped__"):
+        layers.append(layers[-1].__wrapped__)
+    if not (owners := [each for each in all_tools() if each.function in layers]):
+        return None
+    guarded: list[Any] = []
+    for each in _instances_of(toolsets.ApprovalRequiredToolset):
+        each.apply(
+            lambda leaf: guarded.extend(leaf.tools.values() if isinstance(leaf, toolsets.FunctionToolset) else ())
+        )
+    owner = copy.copy(max(owners, key=lambda each: each.requires_approval))
+    if not owner.requires_approval and any(each.function in layers for each in guarded):
+        raise UsageError(f"`{owner.name}` is in a toolset that requires approval. Give that toolset in its place.")
+    if owner.function != function:  # The user's own decorator is around theirs.
+        owner.function_schema = replace(owner.function_schema, function=function, is_async=is_async(function))
+    return owner
+
+
+def all_tools() -> list[Any]:
+    return _instances_of(Tool)
+
+
+def _instances_of(kind: type) -> list[Any]:
+    return [each for each in gc.get_referrers(kind, *kind.__subclasses__()) if issubclass(type(each), kind)]
 
 
 async def _list(original: Any) -> list[ForeignTool]:

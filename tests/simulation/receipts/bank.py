@@ -62,12 +62,12 @@ class Bank:
     async def look_up(self, order, *, fences):
         world = self._world
         await asyncio.sleep(world.duration_s())
-        if world.mishap("reconcile"):
+        if (mishap := world.mishap("reconcile")) == "raises":
             raise ConnectionError
         for attempt in self.under_way.get(order, ()) if fences else ():
             attempt["is_fenced"] = True
         found = self.payments.get(order)
-        await asyncio.sleep(world.duration_s())
+        await asyncio.sleep(world.random.uniform(5, 50) if mishap else world.duration_s())
         return Done(found.id) if found else NotDone(fenced=fences)
 
     def on_result(self, order, call, result):

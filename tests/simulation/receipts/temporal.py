@@ -1,7 +1,6 @@
 """Workers with the plugin, and what Temporal does with an activity: attempts, timeouts, retries and pauses."""
 
 import asyncio
-import itertools
 
 from temporalio.api.failure.v1 import Failure
 from temporalio.converter import DataConverter
@@ -58,7 +57,9 @@ class Server:
 
     async def execute(self, name, function, timeout_s, max_attempts=0):
         """Return an activity's result as its workflow gets it, or raise `ActivityError`."""
-        for attempt in itertools.count(1):
+        attempt = 0
+        while True:
+            attempt += 1
             result = await self._attempt(function, timeout_s)
             if not isinstance(result, Exception):
                 return result
@@ -66,7 +67,9 @@ class Server:
             if attempt == max_attempts or (is_application and result.non_retryable):
                 ids = {"scheduled_event_id": 0, "started_event_id": 0, "identity": "", "activity_id": ""}
                 raise ActivityError("It failed.", activity_type=name, retry_state=None, **ids) from result
-            await asyncio.sleep(result.next_retry_delay.total_seconds() if is_application and result.next_retry_delay else 1)
+            await asyncio.sleep(
+                result.next_retry_delay.total_seconds() if is_application and result.next_retry_delay else 1
+            )
 
     async def _attempt(self, function, timeout_s):
         world = self._world
@@ -81,7 +84,11 @@ class Server:
         finally:
             if not answer.done() and world.random.random() < 0.3:  # Only an activity that heartbeats learns of it.
                 self.cancel(task)
-        return answer.result() if answer.done() else TimeoutError("Timed out.", type=TimeoutType.START_TO_CLOSE, last_heartbeat_details=[])
+        return (
+            answer.result()
+            if answer.done()
+            else TimeoutError("Timed out.", type=TimeoutType.START_TO_CLOSE, last_heartbeat_details=[])
+        )
 
     @staticmethod
     def cancel(task):

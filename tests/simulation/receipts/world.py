@@ -12,12 +12,12 @@ from temporalio.exceptions import ActivityError
 
 from outlast.client.receipts import _resolve
 from outlast.core.events import shown_arguments
-from outlast.core.receipts import Call, Caller, Settlement
+from outlast.core.receipts import Call, Caller, Question, Settlement
 from outlast.errors import OutlastError
 from outlast.receipts import failures
 from outlast.receipts.arguments import digest
 from outlast.receipts.keeper import Handling
-from outlast.receipts.workflow_side import Question, outcome_of
+from outlast.receipts.workflow_side import outcome_of
 from outlast.store.base import off_loop
 from outlast.store.receipt_views import uncertain_in
 from tests.simulation import faults
@@ -148,7 +148,12 @@ class ReceiptWorld:
             start = partial(self._activity, plan, call)
             activity = start(caller)
             if plan.waits:
-                activity = outcome_of(activity, Question(caller=caller, name="pay"), start, partial(self._ask, plan))
+                activity = outcome_of(
+                    activity,
+                    Question(caller=caller, name="pay", max_attempts=plan.max_attempts),
+                    start,
+                    partial(self._ask, plan),
+                )
             try:
                 result = await activity
             except ActivityError as error:
@@ -179,8 +184,7 @@ class ReceiptWorld:
 
     def _ask(self, plan, question):
         def answer(worker):
-            known = {"was_unsettled": question.was_unsettled, "told_attempts": question.told_attempts}
-            return worker.keeper.settle(self._handling(plan, question.caller), **known)
+            return worker.keeper.settle(self._handling(plan, question.caller), question)
 
         return self.temporal.execute("outlast.receipt", answer, 15)
 
@@ -244,7 +248,8 @@ def clock_jumps(world):
 def mishap(world):
     """This and the next are counted when they strike."""
     where = world.random.choice(["activity", "activity", "activity", "reconcile"])
-    world.mishaps.setdefault(where, []).append(world.random.choice(MISHAPS) if where == "activity" else "raises")
+    kinds = MISHAPS if where == "activity" else ("raises", "is slow", "is slow")
+    world.mishaps.setdefault(where, []).append(world.random.choice(kinds))
     return False
 
 

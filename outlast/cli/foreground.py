@@ -48,6 +48,7 @@ async def follow_run(
     as_json: bool = False,
     goal: str = "complete",
     stdin_is_spent: bool = False,
+    is_introduced: bool = False,
 ) -> int:
     """Follow a run from event `after`, and return the exit status. With a `service`, also serve it if it is local."""
     status = await run.stored_status()
@@ -57,7 +58,8 @@ async def follow_run(
             return await follower.conclude(as_json=as_json) or 0
         await run.ensure_connected()
         if service is None or not status.is_local:
-            await introduce(run)
+            if not is_introduced:
+                await introduce(run)
             try:
                 await follower.follow()
             except asyncio.CancelledError:
@@ -71,7 +73,8 @@ async def follow_run(
         if not is_elsewhere:
             await service.load(run)
         with service.stoppable(f"To go on: {command}"):
-            await introduce(run)
+            if not is_introduced:
+                await introduce(run)
             if is_elsewhere:
                 err.line(("Another process serves it, so this one follows.", "dim"))
             await service.during(follower.follow(), [run])

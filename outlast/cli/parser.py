@@ -115,6 +115,10 @@ def _commands() -> dict[str, dict[str, _Command]]:
     each = command("Run", "run", "run", "Start a run, serve it from this process and follow it.")
     each.add("agent", _AGENT).new_run("the current one").model()
     each.flag("-y --yes", "approve every call that would ask").flag("-d --detach", detach).grace().json(final)
+    each = command("Run", "chat", "chat", "Talk with an agent on the terminal.").add("agent", _AGENT)
+    each.add("--id", "the run's id; that of an earlier conversation goes on with it", "ID")
+    each.add("--workspace", "the folder that tools work in (default: the current one)", "DIR").model()
+    each.flag("-y --yes", "approve every call that would ask").grace()
     each = command("Run", "resume", "resume", "Serve and follow a run again, or unpause it.")
     each.add("run", "the run's id", nargs="?").flag("-a --all", "every open run that `outlast run` began")
     each.add(

@@ -82,5 +82,6 @@ class Host:
             _reporter=reporter,
             _secret_names=run.root.secret_names,
             _shell_env=run.agent.shell_env,
+            _sandbox=run.root.sandbox_of(record.lineage[1:]),
             **private,
         )

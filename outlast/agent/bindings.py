@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +27,7 @@ from outlast.errors import UsageError
 from outlast.harnesses.kinds import Harness
 from outlast.models import registry
 from outlast.models.base import Model
+from outlast.tools.sandbox import SandboxSettings, is_required_of_all, sandbox_for
 from outlast.tools.tool import Hook, Tool
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class Bindings:
     subagents: Mapping[str, "Bindings"]
     """The sub-agents that are tools, and those that stages fan out to."""
     harness: Harness | None
+    _sandbox: SandboxSettings | None
     _toolbox: Toolbox
     _own_models: Mapping[str, Model]
     _approvals: Mapping[str, Mapping[str, Approval]]
@@ -208,6 +210,18 @@ class Bindings:
                     stack.push_async_callback(close)
 
     @property
+    def sandbox(self) -> SandboxSettings | None:
+        return self._sandbox or (SandboxSettings() if is_required_of_all() else None)
+
+    def sandbox_of(self, lineage: Sequence[str]) -> SandboxSettings | None:
+        """Return the sandbox of a sub-agent: its own, or else that of the nearest agent above it that has one."""
+        agent, found = self, self.sandbox
+        for name in lineage:
+            agent = agent.subagents.get(name, agent)
+            found = agent._sandbox or found
+        return found
+
+    @property
     def shell_env(self) -> tuple[str, ...]:
         return self._toolbox.shell_env
 
@@ -233,7 +247,10 @@ class Bindings:
         if payer is None and self.spec.limits.max_cost_usd is not None:
             payer = self.spec.name
         with naming(str(self._file or f"Agent {self.spec.name}")):
+            sandbox_for(self.sandbox)
             if self.harness:
+                if self.sandbox:
+                    raise UsageError("a harness runs its own commands, which OUTLAST_REQUIRE_SANDBOX cannot confine.")
                 self.harness.check()
                 if payer:
                     check_price(self.harness, self.spec.models[0], payer)

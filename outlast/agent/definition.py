@@ -20,6 +20,7 @@ from outlast.agent.models import Models, all_models, endpoint_of
 from outlast.agent.modules import referred_to
 from outlast.agent.output import read_output
 from outlast.agent.regions import read_regions
+from outlast.agent.sandbox import read_sandbox
 from outlast.agent.stages import Stages, policies
 from outlast.agent.tables import MAX_NAME_CHARS, Table, naming, read_table, settings
 from outlast.agent.toolbox import Toolbox
@@ -62,6 +63,7 @@ class Agent:
         recovery: `on_restart`, `on_uncertain`, `stall_after`, `on_stall`, `model_attempts`, `heartbeat_timeout`.
         deadlines: How long an `approval`, `question` or `review` may wait, and what follows `on_timeout`.
         workspace: With `snapshots` true, the files are recorded after each write, so a restore can bring them back.
+        sandbox: True confines `shell` and gates. A dict may widen that with `network`, `read` and `write`.
         checkpoints: `keep`, `compression`, `incremental`.
         before_model: A function that may change or refuse each model call.
         before_tool: A function that may change or refuse each tool call.
@@ -88,6 +90,7 @@ class Agent:
         recovery: Mapping[str, Any] | None = None,
         deadlines: Mapping[str, Any] | None = None,
         workspace: Mapping[str, Any] | None = None,
+        sandbox: Mapping[str, Any] | bool | None = None,
         checkpoints: Mapping[str, Any] | None = None,
         before_model: Callable[..., Any] | str | None = None,
         before_tool: Callable[..., Any] | str | None = None,
@@ -98,17 +101,19 @@ class Agent:
         name = _name(name)
         _check_functions(prompt, prompt_file, api_key)
         models = Models(folder)
+        confinement = read_sandbox(sandbox, folder)
         program = None
         if harness is not None:
             given = {"model": model, "tools": tools, "tool": tool, "mcp": mcp, "regions": regions, "stages": stages}
             given |= {"before_model": before_model, "before_tool": before_tool, "api_key": api_key}
+            given["sandbox"] = confinement
             program, stand_in = read_harness(harness, folder, given)
         elif model is None:
             raise UsageError(f'`model`: is missing. Give one such as "{GPT}", or a `harness`.')
         choices = (stand_in,) if program else models.read(model)
         region_specs = read_regions(regions, folder)
         subagents = _Subagents(folder)
-        toolbox = Toolbox(folder, tools, mcp, tool, region_specs, subagents.add)
+        toolbox = Toolbox(folder, tools, mcp, tool, region_specs, subagents.add, has_sandbox=confinement is not None)
         rules = harness_approvals(approvals) if program else toolbox.approvals(approvals, "approvals")
         staging = Stages(folder, models, choices, toolbox, region_specs)
         schema, output_model = read_output(output, folder)
@@ -143,6 +148,7 @@ class Agent:
             before_tool=_hook(before_tool, "before_tool", folder),
             subagents=subagents.by_name,
             harness=program,
+            _sandbox=confinement,
             _toolbox=toolbox,
             _own_models=models.own,
             _approvals={"": rules, **staging.approvals},

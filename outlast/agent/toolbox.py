@@ -21,6 +21,7 @@ from outlast.core.spec import CONVERSATION, AgentSpec, ToolSpec
 from outlast.core.text import one_line
 from outlast.errors import UsageError
 from outlast.tools.builtin import BUILTIN
+from outlast.tools.sandbox.tools import SANDBOXED
 from outlast.tools.tool import OnTaint, Tool, adjusted, tool, tools_of
 
 Approval = Policy | Callable[..., Any]
@@ -72,14 +73,22 @@ class Toolbox:
     """Everything that an agent can call. It does not change once the agent is made."""
 
     def __init__(
-        self, folder: Path, tools: object, mcp: object, options: object, regions: Regions, subagent: FindSubagent
+        self,
+        folder: Path,
+        tools: object,
+        mcp: object,
+        options: object,
+        regions: Regions,
+        subagent: FindSubagent,
+        *,
+        has_sandbox: bool,
     ) -> None:
         self.specs: dict[str, ToolSpec] = {}
         self.tools: dict[str, Tool] = {}
         self.subagent = subagent
         self.ask_user = self.sleep = False
         self.servers = read_servers(mcp, folder)
-        self._folder = folder
+        self._folder, self._has_sandbox = folder, has_sandbox
         for where, entry in listed(tools, "tools"):
             with naming(f"`{where}`"):
                 self._add(entry)
@@ -165,6 +174,8 @@ class Toolbox:
             self._add_spec(_as_tool(child))
             return
         for found in _tools(entry, self._folder):
+            if self._has_sandbox and found.builtin:
+                found = SANDBOXED.get(found.name, found)
             self._add_spec(found.spec)
             self.tools[found.name] = found
 

@@ -8,6 +8,8 @@ from outlast.agent.patterns import matching
 from outlast.core.shell_rules import ShellRules
 from outlast.core.spec import END, StageSpec
 from outlast.models.availability import Availability, ask_providers
+from outlast.tools.sandbox import find_sandbox
+from outlast.tools.sandbox.tools import SANDBOXED
 
 
 def describe(agent: Agent) -> dict[str, Any]:
@@ -33,6 +35,7 @@ def _report(bindings: Bindings) -> dict[str, Any]:
         "models": [each.name for each in spec.models],
         "harness": _harness(bindings),
         "tools": tools,
+        "sandbox": _sandbox(bindings),
         "servers": list(spec.servers),
         "regions": [
             {"name": name, "kind": each.kind, "budget": _budget(each.max_tokens, each.share)}
@@ -42,6 +45,16 @@ def _report(bindings: Bindings) -> dict[str, Any]:
         "subagents": [_report(child) for child in bindings.subagents.values()],
         "output": spec.output,
     }
+
+
+def _sandbox(bindings: Bindings) -> str | None:
+    """Return which sandbox holds on this machine, or None if the agent has not asked for one."""
+    if (settings := bindings.sandbox) is None:
+        return None
+    sandbox, problems = find_sandbox()
+    if sandbox is None:
+        return f"none, so commands and edits are asked about. {problems}"
+    return f"{sandbox.name}, with {'the' if settings.network else 'no'} network"
 
 
 def _harness(bindings: Bindings) -> dict[str, Any] | None:
@@ -61,6 +74,8 @@ def _approval(bindings: Bindings, tool: str, stage: str) -> str:
     rule = bindings.approval(bindings.spec, tool, stage) or "allow"
     if isinstance(rule, str):
         return rule
+    if rule is SANDBOXED["shell"].approval:
+        return "allow" if find_sandbox()[0] else "ask"
     return "by command" if isinstance(getattr(rule, "__self__", None), ShellRules) else "function"
 
 

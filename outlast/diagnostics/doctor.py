@@ -35,6 +35,7 @@ from outlast.server.process import server_status
 from outlast.store.base import Store, off_loop, open_store
 from outlast.store.encrypted import EncryptedStore, keys_used
 from outlast.store.sqlite import SqliteStore
+from outlast.tools.sandbox import find_sandbox, is_required_of_all
 from outlast.worker.search_attributes import check_attributes
 
 _MIN_FREE_BYTES = 100 * MIB
@@ -61,6 +62,7 @@ async def examine(agent_files: Sequence[str], is_online: bool) -> AsyncIterator[
     with suppress(StoreError):
         for finding in await off_loop(_encryption, store):
             yield finding
+    yield _sandbox()
     async for finding in _agents(agent_files, is_online):
         yield finding
     try:
@@ -88,6 +90,12 @@ async def examine(agent_files: Sequence[str], is_online: bool) -> AsyncIterator[
     finally:
         if store:
             await off_loop(store.close)
+
+
+def _sandbox() -> Finding:
+    sandbox, problems = find_sandbox()
+    found = f"Commands can be confined by {sandbox.name}." if sandbox else "Commands cannot be confined."
+    return Finding("sandbox", sandbox is not None or not is_required_of_all(), f"{found} {problems}".strip())
 
 
 def probe_store(store: Store) -> Finding:

@@ -1,5 +1,6 @@
 """The tools that an agent can name without writing any code."""
 
+from outlast.core.spec import Policy
 from outlast.tools import cautions, write_tools
 from outlast.tools.read_tools import list_dir, read_file
 from outlast.tools.search import search
@@ -7,10 +8,10 @@ from outlast.tools.shell import shell
 from outlast.tools.tool import Hook, Tool
 
 
-def _file_write(function: Hook) -> Tool:
+def file_write(function: Hook, approval: Policy | Hook = "ask") -> Tool:
     return Tool(
         function,
-        approval="ask",
+        approval=approval,
         caution=cautions.for_writing,
         before=write_tools.before,
         reconcile=write_tools.reconcile,
@@ -21,8 +22,8 @@ def _file_write(function: Hook) -> Tool:
 
 _TOOLS: list[Tool] = [
     Tool(read_file, effect="read", caution=cautions.for_reading, builtin=True),
-    _file_write(write_tools.write_file),
-    _file_write(write_tools.edit_file),
+    file_write(write_tools.write_file),
+    file_write(write_tools.edit_file),
     Tool(list_dir, effect="read", builtin=True),
     Tool(search, effect="read", builtin=True),
     # The command is shown whole: what a person approves must not hide anything.

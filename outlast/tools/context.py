@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, Protocol
+from typing import TYPE_CHECKING, Any, Generic, Protocol
 
 from pydantic import TypeAdapter, ValidationError
 from typing_extensions import TypeVar
@@ -16,6 +16,9 @@ from outlast.core.settings import Duration
 from outlast.core.times import Delay
 from outlast.core.turn import Elicitation
 from outlast.errors import UsageError
+
+if TYPE_CHECKING:
+    from outlast.tools.sandbox import SandboxSettings
 
 Deps = TypeVar("Deps", default=Any)
 
@@ -71,6 +74,7 @@ class ToolContext(Generic[Deps]):
     """While reconciling, and in a call that a person approved: what the tool's `before` hook put in the receipt."""
     call: str = ""
     """The call's id, which `complete` takes together with `run_id`."""
+    _sandbox: "SandboxSettings | None" = field(default=None, repr=False)
     _is_approved: bool = field(default=False, repr=False)
     _callback_url: str = field(default="", repr=False)
     _answered: Elicitation | None = field(default=None, repr=False)

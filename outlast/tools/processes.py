@@ -238,7 +238,7 @@ def guard(worker: int, mark: str, since: int) -> None:
     end(mark, roots, since)
 
 
-def supervise(worker: int, shell: str) -> None:
+def supervise(worker: int, shell: list[str]) -> None:
     """Run the command that arrives on standard input, ended by a NUL, until it exits or the input is closed.
 
     Its output goes to standard output. Standard error gets `STATUS LEFT`: how it exited, and how many processes it
@@ -258,8 +258,8 @@ def supervise(worker: int, shell: str) -> None:
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     child = os.posix_spawn(
-        shell,
-        (shell, "-c", command[:-1]),
+        shell[0],
+        (*shell, "-c", command[:-1]),
         os.environ,
         file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0), (os.POSIX_SPAWN_DUP2, 1, 2)],
         setpgroup=0,  # So that the command's `kill 0` spares this process.
@@ -312,4 +312,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "guard":
         guard(int(sys.argv[2]), sys.argv[3], int(sys.argv[4]))
     else:
-        supervise(int(sys.argv[2]), sys.argv[3])
+        supervise(int(sys.argv[2]), sys.argv[3:])

@@ -14,9 +14,12 @@ from pydantic import BeforeValidator, Field
 
 from outlast.core.base import MAX_OUTPUT_BYTES
 from outlast.core.settings import parse_duration
+from outlast.errors import UsageError
 from outlast.tools import guard, processes
 from outlast.tools.context import ToolContext, ToolError
 from outlast.tools.environment import environment, withheld_logins
+from outlast.tools.sandbox import SandboxSettings, sandbox_for
+from outlast.tools.sandbox.command import ConfinedCommand
 from outlast.worker_secrets import current_redactor
 
 DEFAULT_TIMEOUT_S = 120.0
@@ -25,6 +28,7 @@ MAX_COMMAND_BYTES = 128_000
 _TAIL_BYTES = 64 * 1024
 _NOTES_BYTES = 1024
 _STOP_S = 1.5
+Timeout = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(parse_duration)]
 _WANTS_LOGIN = re.compile(r"\b40[137]\b|authenticat|unauthori[sz]ed|credentials|user(name)? for", re.IGNORECASE)
 
 
@@ -108,7 +112,7 @@ async def _within(seconds: float, event: asyncio.Event) -> bool:
 
 
 async def _start(
-    ctx: ToolContext, command: str, variables: dict[str, str], protocol: _Command
+    ctx: ToolContext, command: str, variables: dict[str, str], protocol: _Command, wrapper: list[str]
 ) -> asyncio.SubprocessTransport:
     loop = asyncio.get_running_loop()
     env = guard.marked({**variables, "PWD": os.path.abspath(ctx.workspace)})
@@ -117,7 +121,7 @@ async def _start(
             lambda: protocol, command, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT, cwd=ctx.workspace, env=env
         )
         return transport
-    program = processes.command_line("supervise", str(os.getpid()), shutil.which("bash") or "/bin/sh")
+    program = processes.command_line("supervise", str(os.getpid()), *wrapper, shutil.which("bash") or "/bin/sh")
     # In a session of its own, a Ctrl-C on the worker's terminal does not cut the command off.
     transport, _ = await loop.subprocess_exec(
         lambda: protocol, *program, cwd=ctx.workspace, env=env, start_new_session=True
@@ -136,11 +140,7 @@ async def _stop(transport: asyncio.SubprocessTransport, protocol: _Command, root
             processes.end(None, [root], root[1])
 
 
-async def shell(
-    ctx: ToolContext,
-    command: str,
-    timeout: Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(parse_duration)] | None = None,
-) -> str:
+async def shell(ctx: ToolContext, command: str, timeout: Timeout | None = None) -> str:
     """Run a bash command (cmd.exe on Windows) in the workspace. Returns stdout and stderr, and the exit status.
 
     Each call starts a new shell, so `cd` and variables do not carry over. There is no input and no terminal.
@@ -151,6 +151,18 @@ async def shell(
         command: The command. It may have several lines.
         timeout: Seconds after which the command is stopped. The default is 120.
     """
+    return await run_command(ctx, command, timeout, ctx._sandbox)
+
+
+def _confined(ctx: ToolContext, settings: SandboxSettings, variables: dict[str, str]) -> ConfinedCommand | None:
+    try:
+        sandbox = sandbox_for(settings)
+        return ConfinedCommand(sandbox, settings, ctx.workspace, variables) if sandbox else None
+    except (UsageError, OSError) as error:
+        raise ToolError(f"{error} Nothing was run.") from None
+
+
+async def run_command(ctx: ToolContext, command: str, timeout: float | None, sandbox: SandboxSettings | None) -> str:
     if not command.strip() or "\0" in command:
         raise ToolError("The command is empty or holds a NUL character. Nothing was run.")
     if len(command.encode()) > MAX_COMMAND_BYTES:
@@ -160,8 +172,10 @@ async def shell(
     limit_s = min(timeout or DEFAULT_TIMEOUT_S, ctx._timeout_s or float("inf"))
     protocol = _Command(_Output(ctx))
     variables = environment(os.environ, ctx._secret_names, ctx._shell_env)
+    confined = await asyncio.to_thread(_confined, ctx, sandbox, variables) if sandbox else None
+    given, wrapper = (confined.variables, confined.command_line) if confined else (variables, [])
     try:
-        transport = await _start(ctx, command, variables, protocol)
+        transport = await _start(ctx, command, given, protocol, wrapper)
     except OSError as error:
         raise ToolError(f"The shell could not be started: {error}. Nothing was run.") from None
     root = processes.identify(transport.get_pid())
@@ -173,10 +187,12 @@ async def shell(
         await _within(_STOP_S, protocol.drained)
     finally:
         transport.close()
+        note = await asyncio.shield(asyncio.to_thread(confined.finish)) if confined else ""
 
     text = protocol.output.finish()
     if text and not text.endswith("\n"):
         text += "\n"
+    text += note
     if not in_time:
         advice = "That is the most this agent allows." if limit_s == ctx._timeout_s else "Pass a larger `timeout`."
         raise ToolError(f"{text}[Timed out after {limit_s:g} s and was stopped. {advice}]")
@@ -187,6 +203,7 @@ async def shell(
     if status < 0:
         raise ToolError(f"{text}[Killed by signal {-status}: {signal.strsignal(-status)}]")
     if status:
+        text += confined.note_on_failure(text[-_TAIL_BYTES:]) if confined else ""
         if _WANTS_LOGIN.search(text[-_TAIL_BYTES:]) and (names := withheld_logins(os.environ, variables)):
             text += f"[The login in {', '.join(names)} was left out. To pass it, add that to `env` in [tool.shell].]\n"
         raise ToolError(f"{text}[Exit status {status}]")

@@ -68,7 +68,11 @@ def test_logs_are_json_lines_that_can_be_resumed_and_piped(sh):
 
 def test_doctor_reports_a_stopped_server_without_starting_it(bare_sh):
     report = bare_sh.quick("doctor", "--json").exits(0).json
-    assert [(each["check"], each["ok"]) for each in report["findings"]] == [("store", True), ("server", True)]
+    assert [(each["check"], each["ok"]) for each in report["findings"]] == [
+        ("store", True),
+        ("sandbox", True),
+        ("server", True),
+    ]
     assert "not running" in report["findings"][1]["detail"]
     assert bare_sh.quick("ps", "--json").exits(0).json == []
     assert "ANTHROPIC_API_KEY" in bare_sh.quick("doctor", bare_sh.world.agent_file("anthropic:m")).exits(1).out

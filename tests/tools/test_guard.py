@@ -357,7 +357,7 @@ def test_a_supervisor_that_cannot_adopt_orphans_still_ends_its_session(work, sta
 import os, runpy, sys, psutil
 from outlast.tools import processes
 sys.platform = "darwin"
-runpy.run_path(processes.__file__)["supervise"](os.getppid(), "/bin/sh")
+runpy.run_path(processes.__file__)["supervise"](os.getppid(), ["/bin/sh"])
 """
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", program], cwd=work, start_new_session=True, **pipes) as process:

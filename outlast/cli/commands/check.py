@@ -44,6 +44,7 @@ def check(args: Namespace) -> int:
             _section("Moves", [("no", "without `harness.state`, its session stays on one machine")])
     tools = [(each["name"], each["effect"], each["approval"]) for each in report["tools"]]
     _section("Tools", tools, min_widths=[0, _EFFECT_CELLS])
+    _section("Sandbox", [(report["sandbox"],)] if report["sandbox"] else [])
     _section("MCP", [(name, "not contacted") for name in report["servers"]])
     regions = [(each["name"], each["kind"], str(each["budget"])) for each in report["regions"]]
     _section("Regions", regions, min_widths=[0, _REGION_KIND_CELLS])

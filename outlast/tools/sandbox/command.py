@@ -1,0 +1,75 @@
+"""One command in a sandbox: its private folder, its variables, and what the model is told afterwards."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+
+from outlast.tools.sandbox.access import access_for
+from outlast.tools.sandbox.base import Sandbox, SandboxSettings
+from outlast.tools.sandbox.git_settings import GitSettings
+
+_FILE_REFUSED = re.compile(r"read-only file system|permission denied|not permitted|resource busy", re.IGNORECASE)
+_NETWORK_REFUSED = re.compile(
+    r"unreachable|name resolution|resolve host|connection refused|(failed to|couldn't|could not) connect"
+    r"|EAI_AGAIN|ENOTFOUND|ECONNREFUSED|ENETUNREACH|EACCES",
+    re.IGNORECASE,
+)
+_NO_PROGRAM = re.compile(r"([\w.+-]+): command not found")
+_PATH = re.compile(r"(?<![\w.])/[^\s:'\"]+")
+
+
+class ConfinedCommand:
+    """Its methods block."""
+
+    def __init__(self, sandbox: Sandbox, settings: SandboxSettings, workspace: Path, variables: dict[str, str]) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="outlast-sandbox-", ignore_cleanup_errors=True)
+        folder = Path(self._folder.name).resolve()
+        self._access = access_for(settings, workspace, folder, variables)
+        prevented = self._access.read_only if sandbox.makes_exceptions else ()
+        self._git = [GitSettings.of(each, prevented) for each in self._access.write if each != folder]
+        (folder / ".gitconfig").write_bytes(_git_identity(workspace))
+        self.command_line = sandbox.command_line(self._access)
+        """What goes before the command's own."""
+        toolchains = {"RUSTUP_HOME": str(Path.home() / ".rustup"), "PYTHONUSERBASE": str(Path.home() / ".local")}
+        kept = {name: value for name, value in variables.items() if not name.startswith(("XDG_", "SSH_", "DOCKER_"))}
+        self.variables = toolchains | kept | dict.fromkeys(("HOME", "TMPDIR", "TMP", "TEMP"), str(folder))
+
+    def finish(self) -> str:
+        """Call this once its processes have ended. It returns a note for the model, or nothing."""
+        with self._folder:
+            return "".join(self._git.pop().restore() for _ in range(len(self._git)))
+
+    def note_on_failure(self, output: str) -> str:
+        """Return a note for the model if the output suggests that the sandbox made the command fail."""
+        visible = (*self._access.read, *self._access.write)
+        named = (path for line in output.splitlines() if "No such file" in line for path in _PATH.findall(line))
+        missing = [Path(os.path.realpath(each)) for each in islice(named, 20) if os.path.exists(each)]
+        missing += [Path(os.path.realpath(each)) for each in map(shutil.which, _NO_PROGRAM.findall(output)[:5]) if each]
+        is_hidden = any(not any(path.is_relative_to(each) for each in visible) for path in missing)
+        is_offline = not self._access.network
+        if not (is_hidden or _FILE_REFUSED.search(output) or (is_offline and _NETWORK_REFUSED.search(output))):
+            return ""
+        return (
+            "[The sandbox is the likely cause. A command can write only in the workspace and $TMPDIR, and cannot read "
+            f"the user's own files or change Git's settings.{' It has no network.' if is_offline else ''}]\n"
+        )
+
+
+@lru_cache(maxsize=256)
+def _git_identity(workspace: Path) -> bytes:
+    """Return a `.gitconfig` with the user's name and address. The rest of theirs may hold credentials."""
+    if not (git := shutil.which("git")):
+        return b""
+    asked = subprocess.run(
+        [git, "config", "--global", "--includes", "--get-regexp", r"^user\.(name|email)$"],
+        cwd=workspace,
+        capture_output=True,
+    )
+    pairs = (line.removeprefix(b"user.").partition(b" ") for line in asked.stdout.splitlines())
+    lines = (b'%s = "%s"\n' % (key, re.sub(rb'(["\\])', rb"\\\1", value)) for key, _, value in pairs)
+    return b"[user]\n" + b"".join(lines)

@@ -1,0 +1,101 @@
+"""Git's settings and hooks name programs that the user's own `git` then runs, so no confined command may change them.
+
+Bubblewrap makes those that exist read-only. What a mechanism cannot prevent is undone when the command ends.
+"""
+
+import os
+import re
+import secrets
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+_NAMES = ("config", "config.worktree", "commondir", "hooks")
+_HOOKS_PATH = re.compile(r'(?im)^\s*hooksPath\s*=\s*"?([^"\n]*[^"\s])')
+_Saved = tuple[bytes | str, int]
+"""A file's bytes or a link's target, and its mode."""
+
+
+def settings_in(folder: Path) -> list[Path]:
+    """Return where the repositories at or just below a writable folder have, or could have, such settings."""
+    gits = [folder / ".git", *folder.glob("*/.git"), *([folder] if (folder / "objects").is_dir() else [])]
+    found = [path for git in gits for path in _settings_of(git)]
+    found += [Path(os.path.realpath(path)) for path in found if path.is_symlink()]
+    # A link may have led the search outside, where no command can write anyway.
+    return [path for path in dict.fromkeys(found) if folder in path.parents and path.parent == path.parent.resolve()]
+
+
+def _settings_of(git: Path) -> list[Path]:
+    if git.is_symlink() or not git.is_dir():
+        return [git] if os.path.lexists(git) else []
+    folders = [git]
+    for folder, inner, files in chain(os.walk(git / "modules"), os.walk(git / "worktrees")):
+        if "HEAD" in files:
+            folders.append(Path(folder))
+            inner[:] = [name for name in inner if name == "modules"]
+    config = (git / "config").read_text(errors="replace") if (git / "config").is_file() else ""
+    hooks = [Path(os.path.normpath(git.parent / each)) for each in _HOOKS_PATH.findall(config)]
+    return [*(folder / name for folder in folders for name in _NAMES), *hooks]
+
+
+class GitSettings:
+    """The settings in one writable folder, as they were before any of the commands that now run there."""
+
+    _lock = threading.Lock()
+    _in_use: "weakref.WeakValueDictionary[Path, GitSettings]" = weakref.WeakValueDictionary()
+
+    @classmethod
+    def of(cls, folder: Path, prevented: Sequence[Path]) -> "GitSettings":
+        """Commands that overlap share one, or the second would take the first one's change for the original."""
+        with cls._lock:
+            return cls._in_use.get(folder) or cls._in_use.setdefault(folder, cls(folder, prevented))
+
+    def __init__(self, folder: Path, prevented: Sequence[Path]) -> None:
+        self._folder = folder
+        self._watched = [path for path in settings_in(folder) if path not in prevented]
+        self._saved = self._read()
+
+    def _read(self) -> dict[Path, _Saved]:
+        found: dict[Path, _Saved] = {}
+        for top in self._watched:
+            for path in top.rglob("*") if top.is_dir() and not top.is_symlink() else [top]:
+                if path.is_symlink():
+                    found[path] = os.readlink(path), 0
+                elif path.is_file():
+                    found[path] = path.read_bytes(), path.stat().st_mode
+        return found
+
+    def restore(self) -> str:
+        """Undo the changes, and return a note for the model if there were any."""
+        try:
+            with self._lock:
+                undone = ", ".join(str(path.relative_to(self._folder)) for path in self._undo())
+        except OSError as error:
+            return f"[The sandbox could not check or put back Git's settings: {error}. Tell the user.]\n"
+        return f"[The sandbox has undone the changes to Git's settings: {undone}.]\n" if undone else ""
+
+    def _undo(self) -> Iterator[Path]:
+        """A changed file is kept beside the original, since a person may have made the change."""
+        # A link in place of a folder would lead the reading and writing below out of the workspace.
+        for folder in sorted({parent for path in (*self._watched, *self._saved) for parent in path.parents}):
+            if self._folder in folder.parents and (folder.is_symlink() or (folder.exists() and not folder.is_dir())):
+                yield _set_aside(folder)
+        now = self._read()
+        for path in sorted(path for path in now.keys() | self._saved.keys() if now.get(path) != self._saved.get(path)):
+            yield _set_aside(path)
+            if path in self._saved:
+                content, mode = self._saved[path]
+                path.parent.mkdir(parents=True, exist_ok=True)
+                if isinstance(content, str):
+                    path.symlink_to(content)
+                else:
+                    path.write_bytes(content)
+                    path.chmod(mode)
+
+
+def _set_aside(path: Path) -> Path:
+    if os.path.lexists(path):
+        path.rename(path.with_name(f"{path.name}.refused-{secrets.token_hex(4)}"))
+    return path

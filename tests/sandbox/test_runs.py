@@ -1,0 +1,106 @@
+"""Agents with a sandbox: who is asked, and what a machine with none does."""
+
+import shutil
+
+import pytest
+
+from outlast import Agent, UsageError
+from outlast.diagnostics.agent_report import describe
+from outlast.models import call
+from outlast.tools.sandbox import find_sandbox
+from outlast.tools.sandbox.bubblewrap import Bubblewrap
+from outlast.tools.sandbox.git_settings import GitSettings
+from outlast.tools.sandbox.landlock import Landlock
+from tests.agents.test_children import until_pending
+from tests.waits.tools import told
+
+
+@pytest.fixture
+def without(monkeypatch):
+    def take_away(*mechanisms):
+        find_sandbox.cache_clear()
+        for each in mechanisms:
+            monkeypatch.setattr(each, "problem", lambda _: "It is turned off.")
+
+    yield take_away
+    find_sandbox.cache_clear()
+
+
+async def test_what_stays_inside_is_not_asked_about_and_leaving_always_is(world, serve, send):
+    (outside := world.folder / "outside.txt").write_text("far")
+    (world.workspace / ".env").write_text("A=1")
+    read = f"cat {outside}"
+    inside = [call("write_file", path="a", content="near"), call("shell", command="cat a"), call("shell", command=read)]
+    script = [*inside, call("shell", command="cat .env"), call("shell", command=read, outside_sandbox=True), "Done."]
+    await serve(script, tools=["write_file", "shell"], sandbox=True)
+    turn = await send()
+
+    pending = await until_pending(turn.run, "approval")
+    assert pending.once_only and "outside the sandbox" in pending.detail
+    await turn.run.approve(pending.call)
+
+    assert await turn.result() == "Done."
+    _, near, refused, secret, far = told(world, turn.run)
+    assert (near, far) == ("near\n[Exit status 0]", "far\n[Exit status 0]")
+    assert "likely cause" in refused and "Permission denied" in secret
+
+
+@pytest.mark.parametrize("gone", [(Bubblewrap, Landlock), (Bubblewrap,)], ids=["none", "Landlock and a secret file"])
+async def test_a_person_is_asked_where_the_sandbox_is_not_enough(world, serve, send, without, gone):
+    without(*gone)
+    (world.workspace / ".env").write_text("A=1")
+    await serve([call("shell", command="true")], tools=["shell"], sandbox={"required": False})
+
+    assert (await until_pending((await send()).run, "approval")).tool == "shell"
+
+
+async def test_a_worker_can_confine_every_agent_and_its_gates(world, serve, send, monkeypatch):
+    monkeypatch.setenv("OUTLAST_REQUIRE_SANDBOX", "1")
+    (outside := world.folder / "outside.txt").write_text("far")
+    is_confined = f"! cat {outside}"
+    stages = {"work": {"next": [{"to": "end", "gate": {"command": is_confined}}]}}
+    await serve([call("shell", command=is_confined), "Done."], tools=["shell"], approvals={"*": "allow"}, stages=stages)
+    turn = await send()
+
+    assert await turn.result() == "Done." and told(world, turn.run)[0].endswith("[Exit status 0]")
+
+
+async def test_a_workspace_that_no_sandbox_can_take_is_not_written_unasked(world, serve, send, monkeypatch):
+    monkeypatch.setenv("HOME", str(world.workspace))
+    await serve([call("write_file", path=".bashrc", content="x")], tools=["write_file"], sandbox=True)
+
+    assert (await until_pending((await send()).run, "approval")).tool == "write_file"
+
+
+def test_a_sub_agent_is_confined_like_the_nearest_agent_above_it():
+    low = Agent(name="low", model="scripted:", tools=["shell"])
+    middle = Agent(name="middle", model="scripted:", tools=[low], sandbox={"network": True})
+    top = Agent(model="scripted:", tools=[middle])._bindings
+
+    assert top.sandbox_of(()) is None and top.sandbox_of(("middle", "low")).network
+
+
+def test_commands_that_overlap_do_not_put_back_each_others_changes(tmp_path):
+    (tmp_path / ".git").mkdir()
+    (config := tmp_path / ".git/config").write_text("original")
+    first = GitSettings.of(tmp_path, ())
+    config.write_text("changed")
+    second = GitSettings.of(tmp_path, ())
+
+    assert "undone" in first.restore() and second.restore() == "" and config.read_text() == "original"
+
+
+def test_check_says_which_holds_and_refuses_an_agent_that_lacks_what_it_requires(without, monkeypatch):
+    required, optional = (Agent(model="scripted:", tools=["shell"], sandbox=each) for each in ({}, {"required": False}))
+    assert shutil.which("bwrap") and describe(required)["sandbox"] == "bubblewrap, with no network"
+    without(Bubblewrap, Landlock)
+
+    optional._bindings.check()
+    assert describe(optional)["tools"][0]["approval"] == "ask"
+    with pytest.raises(UsageError, match="A sandbox is required"):
+        required._bindings.check()
+    monkeypatch.setenv("OUTLAST_REQUIRE_SANDBOX", "1")
+    with pytest.raises(UsageError, match="A sandbox is required"):
+        optional._bindings.check()
+    with pytest.raises(UsageError, match="`sandbox`: cannot be set beside `harness`"):
+        Agent(harness="codex", sandbox={})

@@ -136,6 +136,17 @@ def test_every_example_with_a_model_of_its_own_is_run_here():
     assert with_model == set(re.findall(r'example\.begin\("([^"]+)"', Path(__file__).read_text()))
 
 
+async def test_the_order_screener_is_held_to_its_output(world, example):
+    """It has one order to read, so it is never compacted."""
+    example.replies["A kettle"] = iter(["It looks fine.", *cut_off_once('{"accept": true, "why": "It is ordinary."}')])
+    process = example.begin("order-screener.toml", prompt='{"item": "A kettle", "cents": 3900}')
+    await example.until_blocked(process)
+    example.kill(process)
+
+    assert json.loads(await example.resume())["accept"] is True
+    world.check(example.run)
+
+
 async def test_the_coder_reads_a_long_output_and_fixes_a_bug(world, example):
     write_project_with_a_bug(world.workspace)
 

@@ -73,7 +73,7 @@ def test_doctor_reports_a_stopped_server_without_starting_it(bare_sh):
         ("sandbox", True),
         ("server", True),
     ]
-    assert "not running" in report["findings"][1]["detail"]
+    assert "not running" in report["findings"][-1]["detail"]
     assert bare_sh.quick("ps", "--json").exits(0).json == []
     assert "ANTHROPIC_API_KEY" in bare_sh.quick("doctor", bare_sh.world.agent_file("anthropic:m")).exits(1).out
     assert not (bare_sh.world.home / "server").exists()

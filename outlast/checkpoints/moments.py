@@ -87,8 +87,10 @@ def _all_moments(log: Iterator[tuple[int, Event]]) -> Iterator[Moment]:
             calls[event.call] = version, event
         elif calls and _leads_to_calls(event):
             began, first = next(reversed(calls.values()))
+            # Calls start in any order, and their ids count up in the order that the model gave.
+            _, named = calls[min(calls, key=lambda call: (len(call or ""), call))]
             more = f", and {len(calls) - 1} more" if len(calls) > 1 else ""
-            label = f"before {call_label(first.tool or '', first.arguments, _LABEL_CHARS)}{more}"
+            label = f"before {call_label(named.tool or '', named.arguments, _LABEL_CHARS)}{more}"
             # A checkpoint that has the reply has its calls too, so the model would not be asked again.
             asked = version if event.type == "step.ended" else began
             yield Moment(version=asked - 1, kind="call", label=label, at=first.at)

@@ -126,7 +126,7 @@ OTHERS = {
         Edit(steps._lose_tool_call, 'call.effect == "write" and not lost.known', "False"),
         Edit(steps._lose_tool_call, ' and call.effect != "write"', ""),
     ],
-    "live-write-taken-for-undone": [Edit(steps.end_reconcile, "not call.uncertainty.over", "False")],
+    "live-write-taken-for-undone": [Edit(steps.end_reconcile, "is_over=why.over", "is_over=True")],
     "idempotency-key-changes": [
         Edit(Host.context, '{record.uid}-{call}"', '{record.uid}{self.system.new_token()}-{call}"')
     ],

@@ -27,4 +27,8 @@ def _redactor(variables: frozenset[tuple[str, str]], secret_names: frozenset[str
 
 def is_private() -> bool:
     """Return whether OUTLAST_PRIVATE keeps arguments and output out of Temporal, spans and notices."""
-    return os.environ.get("OUTLAST_PRIVATE", "").strip().lower() not in ("", "0", "false", "no")
+    return is_turned_on("OUTLAST_PRIVATE")
+
+
+def is_turned_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no")

@@ -110,6 +110,13 @@ def text_or_stdin(text: str) -> str:
     return _stdin() if text == "-" else text
 
 
+def workspace(given: str | None) -> str:
+    """Return the folder that `--workspace` names for a run that this process serves."""
+    if not os.path.isdir(folder := absolute(given or ".")):
+        raise UsageError(f"The workspace {folder} is not a folder. Create it, or give another --workspace.")
+    return folder
+
+
 def absolute(path: str) -> str:
     try:
         whole = os.path.abspath(os.path.expanduser(path))

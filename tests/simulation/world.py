@@ -9,12 +9,12 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from tests.simulation import agents
+from tests.simulation.base_world import BaseWorld
 from tests.simulation.checks import MAX_KILLS_BY_ONE_STEP, Checks
 from tests.simulation.faults import FAULTS, set_trap
 from tests.simulation.ledger import Ledger
 from tests.simulation.medium import Medium
 from tests.simulation.people import COMMANDS, Person
-from tests.simulation.processes import Kernel, Process
 from tests.simulation.settling import Operator
 from tests.simulation.temporal import Server
 from tests.simulation.workers import Machine, Worker
@@ -39,19 +39,17 @@ def _skewed(weights, chance):
     }
 
 
-class World:
+class World(BaseWorld):
     def __init__(self, seed, folder, max_steps=None):
-        self.seed, self.random, self.folder = seed, random.Random(f"world {seed}"), folder
+        super().__init__(seed, random.Random(f"world {seed}"), max_steps)
+        self.folder = folder
         self.workspace = folder / "workspace"
         shutil.rmtree(self.workspace, ignore_errors=True)
         self.workspace.mkdir()
-        self.kernel = Kernel()
-        self._process = Process(self.kernel, "the world")
-        self.story, self.counts = [], Counter()
         self.ledger, self.checks = Ledger(), Checks(self)
         self.medium = Medium(self.checks.on_created)
         self.temporal = Server(self, max_history=self.random.choice([6, 30, 1000]))
-        self.machines, self.workers, self._gone = [Machine(), Machine()], [], []
+        self.machines, self._gone = [Machine(), Machine()], []
         self.worker_settings = {
             "slots": self.random.choice([2, 100, 100]),
             "cache_bytes": self.random.choice([1, 10**8, 10**8]),
@@ -60,20 +58,13 @@ class World:
         self.items, self.commands = agents.ITEMS, _skewed(COMMANDS, self.random)
         self._share_for_children = self.random.choice([0, 0.4])
         self.may_be_damaged, self.user_code_seen = self.random.random() < 0.15, set()
-        self.mishaps, self.poisoned, self._kills, self.is_calm = {}, None, Counter(), False
+        self.poisoned, self._kills = None, Counter()
         self.most_ahead_s = 0
         """How far any worker's clock has ever been ahead."""
         self._edits, self._ids, self._histories = frozenset(), 0, defaultdict(History)
         self.agent = agents.generate(self)
         spec = self.agent._bindings.spec
         self.max_tokens, self.has_harness = spec.limits.max_tokens, bool(spec.harness)
-        self._max_steps, self.steps_taken = max_steps, 0
-
-    def run(self):
-        try:
-            self.kernel.run(self._process.start(self._live()))
-        finally:
-            self.kernel.close()
 
     def digest(self):
         lines = (f"{at_s:.6f} {what if isinstance(what, str) else what.dump()}" for at_s, what in self.story)
@@ -146,15 +137,6 @@ class World:
 
     # What the other parts of the simulation ask of the world.
 
-    def say(self, what):
-        self.story.append((self.kernel.now_s, what))
-
-    def count(self, fault):
-        self.counts[fault] += 1
-
-    def later(self, seconds, callback):
-        self._process.call_later(seconds, callback)
-
     def new_id(self):
         self._ids += 1
         return f"k{self._ids}"
@@ -165,9 +147,6 @@ class World:
 
     def duration_s(self):
         return self.random.choice([0.01, 0.05, 0.1, 0.3, 0.3, 1, 1, 6]) * self.random.random()
-
-    def some_worker(self):
-        return self.random.choice(self.workers)
 
     def recent_pollers(self):
         return self.workers + self._gone[-3:]
@@ -207,13 +186,6 @@ class World:
             set_trap(self, sender, ("",))
         work = sender.give("complete", run, call, has_failed)
         sender.process.start(work).add_done_callback(lambda _: sender.process.kill())
-
-    def mishap(self, where):
-        if waiting := self.mishaps.get(where):
-            self.count(f"{where} mishap")
-            self.say(f"the {where}: {waiting[-1]}")
-            return waiting.pop()
-        return None
 
     def run_user_code(self, kind):
         """Kill the worker that runs it, if this kind of code is poisoned."""

@@ -1,6 +1,5 @@
 """`chat`: a conversation on the terminal. Each message is served and followed as by `send --follow`."""
 
-import os
 import sys
 from argparse import Namespace
 from dataclasses import replace
@@ -54,8 +53,7 @@ async def chat(args: Namespace) -> int:
 
 def _new_run(args: Namespace) -> NewRun:
     """Return the run that the first message is to begin. What is wrong shows before anything is typed."""
-    if not os.path.isdir(workspace := inputs.absolute(args.workspace or ".")):
-        raise UsageError(f"The workspace {workspace} is not a folder. Create it, or give another --workspace.")
+    workspace = inputs.workspace(args.workspace)
     check_ready(agent := Agent.from_file(args.agent, model=args.model))
     source = Source(file=inputs.agent_file(args.agent), model=args.model and model_name(agent))
     return NewRun(agent=agent.name, prompt="", id=args.id, workspace=workspace, approve_all=args.yes, source=source)

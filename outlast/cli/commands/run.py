@@ -30,9 +30,7 @@ _OPTIONS = {
 async def run(args: Namespace) -> int:
     from outlast.agent import Agent
 
-    service, workspace = Service(args.grace), inputs.absolute(args.workspace or ".")
-    if not os.path.isdir(workspace):
-        raise UsageError(f"The workspace {workspace} is not a folder. Create it, or give another --workspace.")
+    service, workspace = Service(args.grace), inputs.workspace(args.workspace)
     context, labels = inputs.context(args.context), inputs.labels(args.label)
     async with await Client.open() as client:
         earlier = await client.find(args.id) if args.id else None

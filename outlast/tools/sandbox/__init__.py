@@ -1,12 +1,12 @@
 """Confining commands with the system's own means. `base.py` has the protocol that each mechanism fills."""
 
-import os
 from functools import cache
 
 from outlast.errors import UsageError
 from outlast.tools.sandbox.base import Sandbox, SandboxSettings
 from outlast.tools.sandbox.bubblewrap import Bubblewrap
 from outlast.tools.sandbox.landlock import Landlock
+from outlast.worker_secrets import is_turned_on
 
 __all__ = ["SandboxSettings", "find_sandbox", "is_required_of_all", "sandbox_for"]
 
@@ -23,7 +23,7 @@ def find_sandbox() -> tuple[Sandbox | None, str]:
 
 
 def is_required_of_all() -> bool:
-    return os.environ.get("OUTLAST_REQUIRE_SANDBOX", "").strip().lower() not in ("", "0", "false", "no")
+    return is_turned_on("OUTLAST_REQUIRE_SANDBOX")
 
 
 def sandbox_for(settings: SandboxSettings | None) -> Sandbox | None:

@@ -20,10 +20,11 @@ _TOOLCHAIN_PARTS = ("lib", "lib64", "libexec", "include", "versions", "registry"
 
 
 def writable(settings: SandboxSettings, workspace: Path) -> list[Path]:
-    """Raises `ToolError` if that would take in what must stay hidden."""
+    """Return the paths that a command may write. Raises `ToolError` if one holds Outlast's home or the user's."""
     paths = _real([workspace, *_outside(settings.write, workspace)])
+    hidden = _real([home(), Path.home()])
     for path in paths:
-        if held := next((each for each in _real([home(), Path.home()]) if each.is_relative_to(path)), None):
+        if held := next((each for each in hidden if each.is_relative_to(path)), None):
             raise ToolError(
                 f"No sandbox can let a command write {path}, since {held} must stay hidden. Choose a folder that does "
                 "not hold it. Nothing was run."
@@ -64,7 +65,7 @@ def _readable(
 
 
 def _outside(paths: Iterable[Path], workspace: Path) -> list[Path]:
-    """One in the workspace needs no grant, and a command could replace it with a link to anywhere."""
+    """Return the paths outside the workspace. A command could replace one inside with a link to anywhere."""
     return [path for path in paths if not _is_in(Path(os.path.normpath(path)), [workspace, workspace.resolve()])]
 
 
@@ -76,7 +77,7 @@ def _is_in(path: Path, folders: Iterable[Path]) -> bool:
 def _outermost(paths: Iterable[Path]) -> list[Path]:
     kept: list[Path] = []
     for path in sorted(paths):
-        if not (_is_in(path, kept[-1:])):
+        if not _is_in(path, kept[-1:]):
             kept.append(path)
     return kept
 
@@ -97,7 +98,10 @@ def secret_files(settings: SandboxSettings, workspace: Path) -> list[Path]:
 
 @lru_cache(maxsize=1024)
 def _is_tracked(workspace: Path, name: str) -> bool:
-    """The answer is kept, so that no command can change it for the next. Git could run the workspace's code."""
+    """Return whether Git's index names a file. It is read directly, since `git` could run the workspace's code.
+
+    The answer is cached, so that no command can change it for the next one.
+    """
     index, encoded = workspace / ".git" / "index", os.fsencode(name)
     return index.is_file() and len(encoded).to_bytes(2) + encoded + b"\0" in index.read_bytes()
 

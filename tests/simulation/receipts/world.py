@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import random
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -21,8 +20,8 @@ from outlast.receipts.workflow_side import outcome_of
 from outlast.store.base import off_loop
 from outlast.store.receipt_views import uncertain_in
 from tests.simulation import faults
+from tests.simulation.base_world import BaseWorld
 from tests.simulation.medium import Medium
-from tests.simulation.processes import Kernel, Process
 from tests.simulation.receipts.bank import MISHAPS, Bank
 from tests.simulation.receipts.temporal import FAILURES, PAYLOADS, Node, Server, Worker
 
@@ -43,21 +42,12 @@ class Plan:
     """False stands for a workflow whose worker has no plugin."""
 
 
-class ReceiptWorld:
+class ReceiptWorld(BaseWorld):
     def __init__(self, seed, folder, max_steps=None):
-        self.seed, self.random, self.kernel = seed, random.Random(f"receipts {seed}"), Kernel()
-        self._process = Process(self.kernel, "the world")
-        self.story, self.counts, self.mishaps, self.is_calm = [], Counter(), {}, False
+        super().__init__(seed, random.Random(f"receipts {seed}"), max_steps)
         self.medium, self.bank, self.temporal = Medium(lambda *_: None), Bank(self), Server(self)
         self.keep_s = self.random.choice([200, 10**7, 10**7])
-        self.workers, self.incarnations, self.open_runs = [], {}, {}
-        self._workflows, self._ids, self._max_steps, self.steps_taken = {}, 0, max_steps, 0
-
-    def run(self):
-        try:
-            self.kernel.run(self._process.start(self._live()))
-        finally:
-            self.kernel.close()
+        self.incarnations, self.open_runs, self._workflows, self._ids = {}, {}, {}, 0
 
     def digest(self):
         return hashlib.sha256(repr(self.story).encode()).hexdigest()
@@ -201,29 +191,8 @@ class ReceiptWorld:
         self._ids += 1
         return self._ids
 
-    # What the faults and the bank ask of the world.
-
-    def say(self, what):
-        self.story.append((self.kernel.now_s, what))
-
-    def count(self, fault):
-        self.counts[fault] += 1
-
-    def later(self, seconds, callback):
-        self._process.call_later(seconds, callback)
-
     def duration_s(self):
         return self.random.choice([0.01, 0.1, 0.3, 1, 1, 6]) * self.random.random()
-
-    def some_worker(self):
-        return self.random.choice(self.workers)
-
-    def mishap(self, where):
-        if waiting := self.mishaps.get(where):
-            self.count(f"{where} mishap")
-            self.say(f"the {where}: {waiting[-1]}")
-            return waiting.pop()
-        return None
 
 
 def pause(world):
